@@ -15,6 +15,7 @@ from benchmarks.jobs import model_folder
 from lazytrain.pool import Pool
 from lazytrain.runtime.backends.threads import ThreadBackend
 from lazytrain.runtime.interpreter import Interpreter
+from lazytrain.runtime.ranks.turns import Turns
 from lazytrain.sizes import MIB
 
 
@@ -34,7 +35,7 @@ def empty_ops() -> None:
     body = plan.programs[0].body("step")
     tiers: Any = SimpleNamespace(transfer=lambda *_: 0, pool=Pool(0))
     optimizer: Any = SimpleNamespace(execute=lambda _: None, idle_transfers=lambda _: ())
-    interpreter, samples = Interpreter("cpu", ThreadBackend(), tiers, optimizer), []
+    interpreter, samples = Interpreter("cpu", ThreadBackend(), tiers, optimizer, Turns(plan), None), []
     for _ in range(20):
         started = time.perf_counter()
         deque(interpreter.run(body, lambda _: None), 0)

@@ -11,7 +11,7 @@ from lazytrain.compiler.compression import Coding, codings
 from lazytrain.compiler.costs import SELECTIVE_KERNEL_SECONDS, Prices, outside_arenas
 from lazytrain.compiler.groups import make_groups, update_workspace
 from lazytrain.compiler.problem import Costed, ModeCost, Problem
-from lazytrain.compiler.ranks import schedules
+from lazytrain.compiler.ranks import collectives, schedules
 from lazytrain.compiler.ranks.refusals import refuse_unlayable
 from lazytrain.compiler.ranks.segments import balanced, crossing_bytes
 from lazytrain.errors import ModelError
@@ -29,7 +29,11 @@ def make_problem(
     subject: Subject, graph: LayerGraph, options: Options, prices: Prices, chunk_numel: int, *, staged: bool
 ) -> Problem:
     count, calls, num_stages = prices.num_micro_batches, graph.calls, prices.mesh.pp
-    seconds = [prices.seconds(call.forward.work + call.backward.work) for call in calls]
+    inner = [collectives.priced(call, prices) for call in calls]
+    seconds = [
+        prices.seconds(call.forward.work + call.backward.work) + collectives.total_seconds(own.forward + own.backward)
+        for call, own in zip(calls, inner, strict=True)
+    ]
     segments = balanced(calls, seconds, schedules.num_segments(options.pipeline_schedule, num_stages))
     groups = make_groups(subject, graph, options, chunk_numel, count, segments)
     refuse_unlayable(subject, graph, options, groups)
@@ -55,7 +59,6 @@ def make_problem(
         used = resident | {group_of[index] for index in call.weights}
         # A resident gradient may arrive anywhere.
         needs_backward = call.needs_backward or any(groups[index].trainable for index in resident)
-        work = call.forward.work + call.backward.work
         layer = Layer(
             path=call.path,
             call=call.call,
@@ -71,7 +74,7 @@ def make_problem(
             segment=segment,
             needed_until=call.needed_until if num_stages > 1 else (),
             tapped=call.tapped and num_stages > 1,
-            sent_bytes=round(work.tp_bytes + work.ep_bytes),
+            collectives=collectives.declared(call),
         )
         modes = {mode: _mode_cost(call, mode, prices) for mode in _allowed_modes(call, options) if needs_backward}
         coded = codings(call, options, prices) if needs_backward and not options.stashes_weights else {}
@@ -85,7 +88,7 @@ def make_problem(
         extra = max((coding.workspace_bytes for coding in coded.values()), default=0)
         forward, backward = (workspace(one, segment) + extra for one in (call.forward, call.backward))
         crossing = crossings[segment] if position and segment > segments[position - 1] else 0
-        layers.append(Costed(layer, modes, forward, backward, crossing))
+        layers.append(Costed(layer, modes, forward, backward, crossing, inner[position]))
 
     parameters = tuple(weight.describe() for weight in subject.weights)
     outside = []

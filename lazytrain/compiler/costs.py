@@ -37,9 +37,8 @@ class Prices:
         seconds += work.num_draws / hardware.draw_rate if hardware.draw_rate else 0.0
         seconds += self.traffic_seconds(work.traffic_bytes)
         seconds += work.num_kernels * hardware.kernel_seconds * (_COLD_CODE_SLOWDOWN if on_cpu else 1)
-        seconds *= _THREADED_SLOWDOWN if on_cpu and self.num_micro_batches > 1 and hardware.num_threads > 1 else 1
-        seconds += self.exchange_seconds(["tp"], work.tp_bytes, work.num_exchanges)
-        return seconds + self.exchange_seconds(["ep"], work.ep_bytes, 0)
+        threaded = on_cpu and self.num_micro_batches > 1 and hardware.num_threads > 1
+        return seconds * (_THREADED_SLOWDOWN if threaded else 1)
 
     def exchange_seconds(self, axes: Collection[Axis], sent_bytes: float, count: float = 1) -> float:
         return links.seconds(self.hardware, self.mesh, axes, sent_bytes, count)

@@ -74,7 +74,8 @@ class _Interpolated(Shapes):
             return low + -(-(high - low) * (rows - below) // below)
 
         def passes(low: Pass, high: Pass) -> Pass:
-            return Pass(high.work, between(low.peak_bytes, high.peak_bytes), between(low.edge_bytes, high.edge_bytes))
+            peak, edge = between(low.peak_bytes, high.peak_bytes), between(low.edge_bytes, high.edge_bytes)
+            return replace(high, peak_bytes=peak, edge_bytes=edge)
 
         def calls(low: Call, high: Call) -> Call:
             saved = {mode: between(low.saved_bytes[mode], nbytes) for mode, nbytes in high.saved_bytes.items()}

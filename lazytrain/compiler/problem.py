@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from lazytrain.compiler.costs import Prices
 from lazytrain.compiler.ranks import schedules
+from lazytrain.compiler.ranks.collectives import Collectives, total_seconds
 from lazytrain.compiler.ranks.links import ring_bytes
 from lazytrain.compiler.ranks.sums import sums
 from lazytrain.ir.base import TIERS, Tier
@@ -37,6 +38,7 @@ class Costed:
     forward_workspace_bytes: int
     backward_workspace_bytes: int
     crossing_bytes: int  # for one micro-batch, if a segment starts with it
+    collectives: Collectives
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,17 @@ class Problem:
 
     @cached_property
     def compute_seconds(self) -> float:
-        """Forward and backward alone."""
+        """Forward and backward alone, with the collectives that they stop for."""
         passes = ((window, self.layers[window.layer].layer) for window in self.windows)
-        return sum(len(w.micro_batches) * (a.backward_seconds if w.backward else a.forward_seconds) for w, a in passes)
+        own = sum(len(w.micro_batches) * (a.backward_seconds if w.backward else a.forward_seconds) for w, a in passes)
+        return own + sum(map(self.collective_seconds, self.windows))
+
+    def collective_seconds(self, window: Window) -> float:
+        """Without those of a recompute."""
+        collectives = self.layers[window.layer].collectives
+        return len(window.micro_batches) * total_seconds(
+            collectives.backward if window.backward else collectives.forward
+        )
 
     @cached_property
     def state_bytes(self) -> int:

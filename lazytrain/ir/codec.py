@@ -20,7 +20,7 @@ from lazytrain.ir.plan import Plan
 from lazytrain.sizes import MIB, format_size
 
 FORMAT = "lazytrain-plan"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MOST_FILE_BYTES = 256 * MIB
 MOST_ARRAY_ITEMS = 1 << 20
@@ -73,9 +73,16 @@ def parse(payload: bytes) -> Plan:
     """The plan inside an envelope. Raises `Unreadable`."""
     with _collector_paused():
         try:
-            return Plan.model_validate(_unpack(payload))
+            return Plan.model_validate(_migrated(_unpack(payload)))
         except ValidationError as error:
             raise Unreadable(first_problem(error)) from None
+
+
+def _migrated(document: object) -> object:
+    """Format 2 only added fields, whose defaults say what a plan of format 1 meant."""
+    if isinstance(document, dict) and document.get("format_version") == 1:
+        return document | {"format_version": 2}
+    return document
 
 
 def check_version(version: object, name: str) -> None:
@@ -123,7 +130,7 @@ def _payload(data: bytes, name: str) -> bytes:
         version = header.unpack()
         check_version(version, name)
         envelope = msgpack.unpackb(data, max_array_len=0, max_map_len=4, object_pairs_hook=_envelope)
-    if type(version) is not int or version != FORMAT_VERSION:
+    if type(version) is not int or version < 1:
         raise Unreadable("it has no known format version")
     payload = envelope["plan"]
     if not isinstance(payload, bytes) or hashlib.sha256(payload).digest() != envelope["sha256"]:

@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 Axis = Literal["pp", "dp", "ep", "tp"]
 # The last varies fastest, so that the ranks which talk most are on one machine.
 AXES: tuple[Axis, ...] = ("pp", "dp", "ep", "tp")
+# Those along which a layer is split.
+LayerAxis = Literal["tp", "ep"]
+LAYER_AXES: tuple[LayerAxis, ...] = ("tp", "ep")
 MOST_RANKS = 1 << 16
 
 

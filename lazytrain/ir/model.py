@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from lazytrain.ir.base import Count, Device, Many, Record, Seconds
-from lazytrain.ir.mesh import MOST_RANKS, Axis
-from lazytrain.ir.ops import WHOLE_OF, Role, content_of
+from lazytrain.ir.mesh import MOST_RANKS, Axis, LayerAxis
+from lazytrain.ir.ops import WHOLE_OF, LayerAction, Role, content_of
 
 DTYPE_BYTES = {
     "bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8,
@@ -32,7 +32,7 @@ class TensorSpec(Record):
 class Split(Record):
     """The ranks along `axis` each hold an equal part of a tensor's dimension `dim`, in their order."""
 
-    axis: Literal["tp", "ep"]
+    axis: LayerAxis
     dim: Count
 
 
@@ -156,6 +156,15 @@ def _total(sizes: tuple[int, ...], chunk: int | None) -> int:
     return sum(sizes if chunk is None else sizes[chunk : chunk + 1])
 
 
+class Collective(Record):
+    """One that a split layer makes with the ranks along `axis`, for each micro-batch."""
+
+    action: LayerAction
+    axis: LayerAxis
+    backward: bool = False
+    replayed: bool = Field(default=False, description="Whether a recompute of the layer's internals gets as far.")
+
+
 class Layer(Record):
     """One call of a module, with the model's own code up to the next layer. Layer 0 is the code before the first."""
 
@@ -173,7 +182,8 @@ class Layer(Record):
     segment: Count = Field(default=0, description="Its part of a pipeline. The segments go round the stages.")
     needed_until: Many[Count] = Field(default=(), description="By output: the last layer that uses it, in a pipeline.")
     tapped: bool = Field(default=False, description="Whether those include what hooks take from modules inside it.")
-    sent_bytes: Count = Field(default=0, description="What a rank sends inside it, for a micro-batch's two passes.")
+    collectives: Many[Collective] = Field(default=(), description="In the order of its code.")
+    sent_bytes: Count = Field(default=0, description="From format 1, which lists no collectives: all that they send.")
 
     @property
     def name(self) -> str:

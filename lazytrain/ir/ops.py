@@ -1,5 +1,6 @@
 """Buffers, and the ops that act on them."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -11,7 +12,8 @@ from lazytrain.ir.mesh import Axis
 Role = Literal["weights", "gradients", "state", "activations", "gathered", "unreduced"]
 # Where a rank stores only a shard, a layer works on a whole that lasts no longer than it is needed.
 WHOLE_OF: dict[Role, Role] = {"weights": "gathered", "gradients": "unreduced"}
-ExchangeAction = Literal["all_reduce", "reduce_scatter", "powersgd", "all_gather", "tally", "send", "receive"]
+LayerAction = Literal["all_reduce", "all_gather", "all_to_all"]
+ExchangeAction = Literal[LayerAction, "reduce_scatter", "powersgd", "tally", "send", "receive"]
 Mode = Literal["keep", "selective", "recompute", "compressed", "sparse"]
 Action = Literal["forward", "decode", "backward", "norm", "clip", "update"]
 # Backward then needs the layer run again, or what it saved decoded.
@@ -72,6 +74,8 @@ class Exchange(Record):
 
     `all_reduce`, `reduce_scatter` and `powersgd` sum a gradient, `all_gather` completes a chunk of weights, and `tally`
     sums the step's norms and targets. `send` and `receive` carry a micro-batch, or its gradient, across a cut.
+
+    One that is `within` a pass is a collective of that layer's own, on tensors in its workspace. The pass stops for it.
     """
 
     action: ExchangeAction
@@ -81,6 +85,8 @@ class Exchange(Record):
     chunk: Count | None = Field(default=None, description="Null for all the chunks of the group.")
     cut: Count | None = Field(default=None, description="The segment that starts at the cut.")
     backward: bool = False
+    within: str | None = Field(default=None, description="The op that passes through the layer.")
+    progress: Annotated[float, Field(ge=0, le=1)] = Field(default=0.0, description="The share of it that comes first.")
 
 
 class Transfer(BaseOp):
@@ -113,3 +119,12 @@ Op = Annotated[Compute | Transfer | Evict | Recompute, Field(discriminator="kind
 
 def exchange_of(op: Op) -> Exchange | None:
     return op.exchange if isinstance(op, Transfer) else None
+
+
+def inner_ops(ops: Iterable[Op]) -> dict[str, list[tuple[Op, Exchange]]]:
+    """The collectives within each pass that has any, by the id of the pass."""
+    found: dict[str, list[tuple[Op, Exchange]]] = {}
+    for op in ops:
+        if (exchange := exchange_of(op)) and exchange.within is not None:
+            found.setdefault(exchange.within, []).append((op, exchange))
+    return found

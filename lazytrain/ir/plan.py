@@ -62,7 +62,7 @@ class Solver(Record):
 class Plan(Record):
     """A compiled training step. It holds no weights, no code and no local path."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     model_type: str = Field(description="The model's class, for people.")
     options: Options
     hardware: Hardware

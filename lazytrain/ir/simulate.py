@@ -55,7 +55,7 @@ class _Stage:
     def __init__(self, ops: Sequence[Op], device: Device) -> None:
         self._ops, self._device = ops, device
         self._free_at: dict[Lane, float] = {}
-        self._ended: dict[str, float] = {}
+        self._positions: dict[str, int] = {}
         self.starts: list[float] = []
         self.ends: list[float] = []
 
@@ -68,17 +68,27 @@ class _Stage:
         moved = False
         while not self.done:
             op = self._ops[len(self.ends)]
-            used = resource(op.lane, self._device)
-            start = max([self._free_at.get(used, 0.0), *(self._ended.get(wait, 0.0) for wait in op.after)])
-            if parties and (exchange := exchange_of(op)) and (key := _meeting(op)):
+            used, exchange = resource(op.lane, self._device), exchange_of(op)
+            awaited = (self.ends[self._positions[wait]] for wait in op.after if wait in self._positions)
+            start = max([self._free_at.get(used, 0.0), *awaited])
+            if exchange and exchange.within in self._positions:
+                start = self._interrupt(self._positions[exchange.within], exchange.progress, start, op.seconds)
+            elif parties and exchange and (key := _meeting(op)):
                 moved |= id(self) not in arrivals[key]
                 arrivals[key][id(self)] = start
                 if exchange.action != "send":
                     if len(arrivals[key]) < parties[key]:
                         return moved
                     start = max(arrivals[key].values())
-            self._free_at[used] = self._ended[op.id] = start + op.seconds
+            self._free_at[used], self._positions[op.id] = start + op.seconds, len(self.ends)
             self.starts.append(start)
             self.ends.append(start + op.seconds)
             moved = True
         return moved
+
+    def _interrupt(self, position: int, progress: float, free_at: float, seconds: float) -> float:
+        """A collective starts once its pass has got that far, and puts off the rest of the pass. Returns its start."""
+        rest = (1 - progress) * self._ops[position].seconds
+        start = max(free_at, self.ends[position] - rest)
+        self._free_at["compute"] = self.ends[position] = start + seconds + rest
+        return start

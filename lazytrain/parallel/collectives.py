@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lazytrain.ir.ops import LayerAction
 from lazytrain.layerwise.randomness import RandomState, advance_generator, seeded
 from lazytrain.parallel.channel import Channel
 
 SEQUENCE_DIM = 1
+# Called in a layer's forward. What it returns moves backward on to that layer.
+Bookmark = Callable[[], Callable[[], None]]
 
 
 class Peers(Protocol):
@@ -22,6 +25,7 @@ class Peers(Protocol):
 
     size: int
     index: int
+    bookmark: Bookmark
 
     def summed(self, values: Tensor) -> Tensor: ...
 
@@ -40,12 +44,18 @@ class Peers(Protocol):
 
 
 class ChannelPeers:
-    def __init__(self, channel: Channel) -> None:
+    """`turn(action)` holds the network for one collective."""
+
+    def __init__(
+        self, channel: Channel, turn: Callable[[LayerAction], AbstractContextManager[None]], bookmark: Bookmark
+    ) -> None:
         self._channel, self.size, self.index = channel, channel.size, channel.index
+        self._turn, self.bookmark = turn, bookmark
 
     def summed(self, values: Tensor) -> Tensor:
         values = values.clone(memory_format=torch.contiguous_format)
-        self._channel.all_reduce(values)
+        with self._turn("all_reduce"):
+            self._channel.all_reduce(values)
         return values
 
     def own_part(self, whole: Tensor, dim: int) -> Tensor:
@@ -53,11 +63,12 @@ class ChannelPeers:
 
     def gathered(self, part: Tensor, dim: int) -> Tensor:
         own = torch.tensor([part.shape[dim]], device=part.device)
-        self._channel.all_gather(all_lengths := own.new_empty(self.size), own)
-        lengths, part = all_lengths.tolist(), part.movedim(dim, 0)
-        parts = part.new_empty(self.size, max(lengths), *part.shape[1:])
-        parts[self.index, : len(part)] = part
-        self._channel.all_gather(parts.view(-1), parts[self.index].view(-1))
+        with self._turn("all_gather"):
+            self._channel.all_gather(all_lengths := own.new_empty(self.size), own)
+            lengths, part = all_lengths.tolist(), part.movedim(dim, 0)
+            parts = part.new_empty(self.size, max(lengths), *part.shape[1:])
+            parts[self.index, : len(part)] = part
+            self._channel.all_gather(parts.view(-1), parts[self.index].view(-1))
         return torch.cat([each[:length].movedim(0, dim) for each, length in zip(parts, lengths, strict=True)], dim)
 
     def counts(self, given: Tensor, num_rows: int, most_rows: int) -> tuple[list[int], list[int]]:
@@ -65,7 +76,8 @@ class ChannelPeers:
 
     def swapped(self, rows: Tensor, given: list[int], taken: list[int]) -> Tensor:
         received = rows.new_empty(sum(taken), *rows.shape[1:])
-        self._channel.all_to_all(received, rows.contiguous(), taken, given)
+        with self._turn("all_to_all"):
+            self._channel.all_to_all(received, rows.contiguous(), taken, given)
         return received
 
     @contextmanager
@@ -93,9 +105,20 @@ class _Paired(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
+def _in_this_layer(peers: Peers, collective: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Backward may reach it before anything else of its layer, while the next layer's op is still running."""
+    arrive = peers.bookmark()
+
+    def call(gradient: Tensor) -> Tensor:
+        arrive()
+        return collective(gradient)
+
+    return call
+
+
 def shared(whole: Tensor, peers: Peers) -> Tensor:
     """For peers that each make only a part of its gradient."""
-    return _Paired.apply(whole, Tensor.detach, peers.summed)
+    return _Paired.apply(whole, Tensor.detach, _in_this_layer(peers, peers.summed))
 
 
 def summed(part: Tensor, peers: Peers) -> Tensor:
@@ -103,7 +126,8 @@ def summed(part: Tensor, peers: Peers) -> Tensor:
 
 
 def scattered(whole: Tensor, dim: int, peers: Peers) -> Tensor:
-    return _Paired.apply(whole, lambda values: peers.own_part(values, dim), lambda part: peers.gathered(part, dim))
+    back = _in_this_layer(peers, lambda part: peers.gathered(part, dim))
+    return _Paired.apply(whole, lambda values: peers.own_part(values, dim), back)
 
 
 def gathered(part: Tensor, dim: int, peers: Peers) -> Tensor:
@@ -112,4 +136,5 @@ def gathered(part: Tensor, dim: int, peers: Peers) -> Tensor:
 
 def swapped(rows: Tensor, given: list[int], taken: list[int], peers: Peers) -> Tensor:
     """An all-to-all of rows."""
-    return _Paired.apply(rows, lambda r: peers.swapped(r, given, taken), lambda r: peers.swapped(r, taken, given))
+    back = _in_this_layer(peers, lambda gradient: peers.swapped(gradient, taken, given))
+    return _Paired.apply(rows, lambda values: peers.swapped(values, given, taken), back)

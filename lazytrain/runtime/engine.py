@@ -23,6 +23,7 @@ from lazytrain.layerwise.randomness import advance_generator, seeded
 from lazytrain.layerwise.stash import Shared
 from lazytrain.models.prepare import TrainingSettings
 from lazytrain.models.weights import Weight
+from lazytrain.parallel.collectives import ChannelPeers
 from lazytrain.parallel.wraps import wrapped
 from lazytrain.runtime.backends import Backend
 from lazytrain.runtime.drivers import drive_inline, drive_threads
@@ -33,6 +34,7 @@ from lazytrain.runtime.optimizer import Optimizer, Step
 from lazytrain.runtime.ranks.legs import Legs
 from lazytrain.runtime.ranks.network import Channels, Network
 from lazytrain.runtime.ranks.seat import Seat
+from lazytrain.runtime.ranks.turns import Turns
 from lazytrain.runtime.ranks.wholes import SpreadHomes
 from lazytrain.runtime.stage import Stage
 from lazytrain.runtime.tiers import Tiers
@@ -63,13 +65,17 @@ class Engine:
         self.homes = (
             SpreadHomes(network, self.tiers, assignment, weights) if network else Homes(seat, self.tiers, assignment)
         )
-        self.interpreter = Interpreter(plan.options.device, backend, self.tiers, self.optimizer, network)
+        turns = Turns(plan)
+        self.interpreter = Interpreter(plan.options.device, backend, self.tiers, self.optimizer, turns, network)
         resources.callback(self.interpreter.close)
         num_parts = plan.num_micro_batches * len(seat.segments)
         self._threads = resources.enter_context(ThreadPoolExecutor(num_parts, "lazytrain-micro-batch"))
-        peers, own_rows = channels.peers if channels else {}, "ep" in plan.row_axes
+        peers = {
+            axis: ChannelPeers(channel, partial(turns.taken, axis), self._bookmark)
+            for axis, channel in (channels.of_layers.items() if channels else ())
+        }
         resources.enter_context(
-            wrapped(model, plan.wraps, peers, num_pieces=plan.options.sequence_pieces, own_rows=own_rows)
+            wrapped(model, plan.wraps, peers, num_pieces=plan.options.sequence_pieces, own_rows="ep" in plan.row_axes)
         )
         self._settings = TrainingSettings(model)
         self._stage: Stage | None = None
@@ -191,10 +197,17 @@ class Engine:
             yield
 
     def _call_layer(self, path: str, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        part = next((part for part in self._parts.values() if part.running), None)
+        part = self._running()
         if part is None or self._stage is None or self._stage.inside_layer:
             return run(*args, **kwargs)
         return part.call_layer(path, module, run, args, kwargs)
+
+    def _bookmark(self) -> Callable[[], None]:
+        """No gradient comes back through a recompute."""
+        return part.bookmark() if (part := self._running()) else lambda: None
+
+    def _running(self) -> MicroBatch | None:
+        return next((part for part in self._parts.values() if part.running), None)
 
     def _recompute(self, op: Compute | Recompute) -> None:
         if part := self._part_of(op):

@@ -17,6 +17,7 @@ from lazytrain.ir.simulate import resource
 from lazytrain.runtime.backends import Backend
 from lazytrain.runtime.optimizer import Optimizer
 from lazytrain.runtime.ranks.network import Network
+from lazytrain.runtime.ranks.turns import Turns
 from lazytrain.runtime.tiers import Tiers
 
 
@@ -30,9 +31,15 @@ class Executed(NamedTuple):
 
 class Interpreter:
     def __init__(
-        self, device: Device, backend: Backend, tiers: Tiers, optimizer: Optimizer, network: Network | None = None
+        self,
+        device: Device,
+        backend: Backend,
+        tiers: Tiers,
+        optimizer: Optimizer,
+        turns: Turns,
+        network: Network | None,
     ) -> None:
-        self._device, self._network = device, network
+        self._device, self._turns, self._network = device, turns, network
         self._backend, self._tiers, self._optimizer = backend, tiers, optimizer
         self._threads = {lane: ThreadPoolExecutor(1, f"lazytrain-{lane}") for lane in LANES if lane != "compute"}
         self.executed: list[Executed] = []
@@ -47,6 +54,7 @@ class Interpreter:
         events: dict[str, Future[Any]] = {awaited: Future() for op in body.ops for awaited in op.after}
         self.executed, self.finished, idle = [], False, self._optimizer.idle_transfers(body)
         self.moved_bytes = {}
+        self._turns.begin(body)
         self._backend.synchronize()
         began = time.perf_counter()
 
@@ -59,11 +67,15 @@ class Interpreter:
                         start = time.perf_counter() - began
                         match op:
                             case Compute(action="forward" | "backward"):
-                                yield op
+                                with self._turns.during(op):
+                                    yield op
                             case Recompute() | Compute(action="decode"):
-                                recompute(op)
+                                with self._turns.during(op):
+                                    recompute(op)
                             case Compute():
                                 self._optimizer.execute(op)
+                            case Transfer(exchange=Exchange(within=str())):
+                                start = self._turns.give(op) - began
                             case Transfer(exchange=Exchange() as exchange) if self._network:
                                 self._network.execute(op, exchange)
                             case Transfer(reads=(source,), writes=(destination,)) if op.id not in idle:
@@ -77,6 +89,7 @@ class Interpreter:
             except BaseException as error:
                 if self._network:
                     self._network.abort(error)
+                self._turns.abort()
                 for event in events.values():
                     with suppress(InvalidStateError):
                         event.set_exception(error)

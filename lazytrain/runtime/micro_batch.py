@@ -179,10 +179,17 @@ class MicroBatch:
             # Raised when the model's code next runs, so that the interpreter lives to bring all state home.
             self._failure = error
 
+    def bookmark(self) -> Callable[[], None]:
+        assert self._op is not None
+        return partial(self._return_to, self._op.layer or 0)
+
     def _places_for(self, layer: int) -> Places:
+        self._return_to(layer)
+        return self._places
+
+    def _return_to(self, layer: int) -> None:
         if self.wanted != layer or not self.running:
             self._arrive(layer)
-        return self._places
 
     def _arrive(self, layer: int) -> None:
         name, position = self._layers[layer].name, self._backward_position(layer)

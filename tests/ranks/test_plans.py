@@ -18,6 +18,7 @@ from lazytrain.models.weights import tensor_source
 from tests.support import zoo
 from tests.support.blocks import Block, Stack, batches
 from tests.support.commands import lazytrain_command
+from tests.support.ranks import with_ops
 
 
 def compiled(width=16, depth=4, rows=8, **options):
@@ -73,17 +74,12 @@ def combined():
     return lazytrain.compile(model, batch, hardware="h100", **options)
 
 
-def with_ops(plan, stage, ops):
-    program = plan.programs[stage]
-    bodies = (program.bodies[0].model_copy(update={"ops": tuple(ops)}), *program.bodies[1:])
-    programs = [program.model_copy(update={"bodies": bodies}) if each is program else each for each in plan.programs]
-    return plan.model_copy(update={"programs": tuple(programs)})
-
-
 @pytest.mark.parametrize("action", ["reduce_scatter", "all_reduce", "all_gather", "send", "receive", "tally"])
 def test_the_verifier_misses_no_exchange_that_is_left_out(action):
     ops = combined().programs[0].body("step").ops
-    gone = next(op for op in ops if (exchange := exchange_of(op)) and exchange.action == action)
+    gone = next(
+        op for op in ops if (exchange := exchange_of(op)) and (exchange.action, exchange.within) == (action, None)
+    )
 
     def bridged(op):
         return op.model_copy(

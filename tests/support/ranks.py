@@ -8,12 +8,14 @@ import socket
 import time
 import traceback
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
 
 import lazytrain
 from lazytrain.compiler.ranks.arguments import count_ranks
+from lazytrain.runtime.ranks.turns import Turns
 from tests.support import oracle, zoo
 
 _FORKED = multiprocessing.get_context("forkserver")
@@ -76,6 +78,13 @@ def _work(rank, count, port, sender, function, arguments, keywords):
     time.sleep(_MOST_SECONDS)
 
 
+def with_ops(plan, stage, ops):
+    program = plan.programs[stage]
+    bodies = (program.bodies[0].model_copy(update={"ops": tuple(ops)}), *program.bodies[1:])
+    programs = [program.model_copy(update={"bodies": bodies}) if each is program else each for each in plan.programs]
+    return plan.model_copy(update={"programs": tuple(programs)})
+
+
 def case_of(name, **changes):
     """From the zoo. Batches of tokens have enough rows for any layout, and then too few."""
     case = zoo.build(name, **changes)
@@ -87,7 +96,8 @@ def case_of(name, **changes):
 def _train(rank, build, device, options):
     model, batches, loss_fn = build()
     plan = lazytrain.compile(model, batches[0], loss_fn=loss_fn, device=device, **options)
-    result = oracle.train_planned(plan, model, batches, loss_fn=loss_fn)
+    with mock.patch.object(Turns, "_warn", side_effect=AssertionError("A collective is not in the plan.")):
+        result = oracle.train_planned(plan, model, batches, loss_fn=loss_fn)
     return plan, result, model.state_dict(), torch.get_rng_state()
 
 

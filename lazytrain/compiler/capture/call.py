@@ -1,12 +1,23 @@
 """What is measured of one call of a layer."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from lazytrain.compiler.capture.work import Work
-from lazytrain.ir.ops import Mode
+from lazytrain.ir.mesh import LayerAxis
+from lazytrain.ir.ops import LayerAction, Mode
 from lazytrain.layerwise.compression import Need
+
+
+class Sent(NamedTuple):
+    """A collective in a pass."""
+
+    action: LayerAction
+    axis: LayerAxis
+    nbytes: int  # that each rank sends
+    work_before: Work
 
 
 @dataclass
@@ -14,6 +25,7 @@ class Pass:
     """One direction through a layer. Bytes are of live tensors in torch's allocator, for one micro-batch."""
 
     work: Work = field(default_factory=Work)
+    collectives: list[Sent] = field(default_factory=list)
     peak_bytes: int = 0
     entry_bytes: int = 0
     edge_bytes: int = 0  # the more of what is live before it and after it
@@ -28,6 +40,7 @@ class Call:
     forward: Pass = field(default_factory=Pass)
     backward: Pass = field(default_factory=Pass)
     replay: dict[Mode, Work] = field(default_factory=dict)
+    num_replayed: int = 0  # of the forward's collectives
     saved_bytes: dict[Mode, int] = field(default_factory=dict)
     saved_numel: dict[tuple[Need, torch.dtype], int] = field(default_factory=dict)  # what `keep` saves, padded
     needs_backward: bool = False

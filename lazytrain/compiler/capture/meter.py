@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lazytrain.compiler.capture.call import Sent
 from lazytrain.compiler.capture.values import Values
 from lazytrain.compiler.capture.work import Work, work_of
 from lazytrain.errors import ModelError
@@ -39,6 +40,7 @@ class Meter(DispatchMode):
         self._paused = False
         self.observers: list[Observer] = []
         self.work = Work()
+        self.collectives: list[Sent] = []
         self.work_share = 1.0  # the share of each operator's work that an average step does
         self.live_bytes = self.peak_bytes = 0
         self.used_elsewhere: set[int] = set()

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lazytrain.compiler.capture.call import Sent
 from lazytrain.compiler.capture.meter import Meter
 from lazytrain.compiler.capture.positions import SplitPositions
-from lazytrain.compiler.capture.work import Work
-from lazytrain.ir.mesh import Axis, Mesh
+from lazytrain.compiler.ranks.links import ring_bytes
+from lazytrain.ir.mesh import Axis, LayerAxis, Mesh
 from lazytrain.ir.model import Wrap
-from lazytrain.parallel.collectives import SEQUENCE_DIM
+from lazytrain.ir.ops import LayerAction
+from lazytrain.parallel.collectives import SEQUENCE_DIM, Bookmark
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,13 @@ class Share:
 class CountingPeers:
     """It stands for the rank with the largest parts, to which every token is routed that can be."""
 
-    def __init__(self, axis: Axis, size: int, meter: Meter, positions: SplitPositions) -> None:
-        self._positions = positions
+    def __init__(self, axis: LayerAxis, size: int, meter: Meter, positions: SplitPositions, bookmark: Bookmark) -> None:
+        self._positions, self.bookmark = positions, bookmark
         self._axis, self.size, self.index, self._meter = axis, size, 0, meter
         self._whole_lengths: dict[tuple[int, int], int] = {}
 
     def summed(self, values: Tensor) -> Tensor:
-        self._count(2 * values.numel() * values.element_size())
+        self._count("all_reduce", 2 * values.numel() * values.element_size())
         return values.clone(memory_format=torch.contiguous_format)
 
     def own_part(self, whole: Tensor, dim: int) -> Tensor:
@@ -48,7 +50,7 @@ class CountingPeers:
         return part
 
     def gathered(self, part: Tensor, dim: int) -> Tensor:
-        self._count(self.size * part.numel() * part.element_size(), num_exchanges=2)
+        self._count("all_gather", self.size * part.numel() * part.element_size())
         length = self._whole_lengths.get((dim, part.shape[dim]), self.size * part.shape[dim])
         with self._positions.paused():
             return (
@@ -59,19 +61,16 @@ class CountingPeers:
         return nullcontext()
 
     def counts(self, given: Tensor, num_rows: int, most_rows: int) -> tuple[list[int], list[int]]:
-        self._count(0)
+        self._count("all_to_all", 8 * self.size)
         return [num_rows], [most_rows] * self.size
 
     def swapped(self, rows: Tensor, given: list[int], taken: list[int]) -> Tensor:
         """Memory is planned for the worst routing, and time for an even one."""
         usual = min(sum(given), sum(taken))
-        self._count(usual * rows.shape[1:].numel() * rows.element_size())
+        self._count("all_to_all", usual * rows.shape[1:].numel() * rows.element_size())
         if rows.is_floating_point():
             self._meter.work_share = usual / max(sum(taken), 1)
         return rows.new_zeros(sum(taken), *rows.shape[1:])
 
-    def _count(self, nbytes: int, num_exchanges: int = 1) -> None:
-        sent = nbytes * (self.size - 1) / self.size
-        self._meter.work += Work(
-            tp_bytes=sent * (self._axis == "tp"), ep_bytes=sent * (self._axis == "ep"), num_exchanges=num_exchanges
-        )
+    def _count(self, action: LayerAction, nbytes: int) -> None:
+        self._meter.collectives.append(Sent(action, self._axis, ring_bytes(nbytes, self.size), self._meter.work))

@@ -22,7 +22,7 @@ from lazytrain.compiler.capture.visit import Visit
 from lazytrain.compiler.capture.work import Work
 from lazytrain.errors import ModelError
 from lazytrain.internals import wrapped_call
-from lazytrain.ir.mesh import Axis
+from lazytrain.ir.mesh import LAYER_AXES, Axis
 from lazytrain.ir.options import Precision
 from lazytrain.layerwise.batches import Batch, LossFn, compute_loss, on_device
 from lazytrain.layerwise.lazy_logits import Head, finish
@@ -84,6 +84,9 @@ class Tracer:
         self._backward_at: int | None = None
         self._pass = Pass()
         self._growth: dict[int, int] = {}
+        # Inside a split module, a layer's collectives depend on the calls before it.
+        inside_wraps = tuple(f"{wrap.path}." for wrap in subject.share.wraps)
+        may_imitate &= not any(path.startswith(inside_wraps) for path in layers)
         self.twins = Twins(layers, self.meter, fake=self._values.fake, enabled=may_imitate)
         self.chunked_heads: set[str] = set()
 
@@ -105,9 +108,10 @@ class Tracer:
             batch = on_device(batch, CPU, subject.precision)
             batch = {key: copied(value) if isinstance(value, Tensor) else value for key, value in batch.items()}
             share = subject.share
-            sizes: dict[Axis, int] = {"tp": share.tp, "ep": share.ep}
-            peers = {
-                axis: CountingPeers(axis, size, self.meter, self._positions) for axis, size in sizes.items() if size > 1
+            peers: dict[Axis, CountingPeers] = {
+                axis: CountingPeers(axis, size, self.meter, self._positions, self._bookmark)
+                for axis in LAYER_AXES
+                if (size := getattr(share, axis)) > 1
             }
             stack.enter_context(
                 wrapped(model, share.wraps, peers, num_pieces=share.num_pieces, own_rows=share.ep_has_rows)
@@ -228,6 +232,10 @@ class Tracer:
             self.meter.retire(stand_in)
         self._heads, self._in_scope = [], []
 
+    def _bookmark(self) -> Callable[[], None]:
+        position = len(self._visits) - 1 if self._backward_at is None else self._backward_at
+        return lambda: None if self._inside else self._arrive(position)
+
     def _arrive(self, position: int) -> None:
         """Autograd runs a single thread's nodes newest first, so it reaches the layers in reverse."""
         if self._backward_at is None or position > self._backward_at:
@@ -244,9 +252,9 @@ class Tracer:
 
     def _switch(self, following: Pass) -> None:
         meter, ending = self.meter, self._pass
-        ending.work, ending.peak_bytes = meter.work, meter.peak_bytes
+        ending.work, ending.collectives, ending.peak_bytes = meter.work, meter.collectives, meter.peak_bytes
         ending.edge_bytes = max(ending.entry_bytes, meter.live_bytes)
-        meter.work, meter.work_share, meter.peak_bytes = Work(), 1.0, meter.live_bytes
+        meter.work, meter.collectives, meter.work_share, meter.peak_bytes = Work(), [], 1.0, meter.live_bytes
         self._pass, following.entry_bytes = following, meter.live_bytes
 
     def _clean_up(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lazytrain.compiler.capture.call import Call
+from lazytrain.compiler.capture.call import Call, Sent
 from lazytrain.compiler.capture.meter import Meter
 from lazytrain.compiler.capture.signature import Blank, numbering_attributes, signature
 from lazytrain.compiler.capture.values import CPU
@@ -77,6 +77,7 @@ class Twin:
     call: Call
     result: Any
     work: Work
+    collectives: tuple[Sent, ...]
     growth_bytes: int
 
     def imitate(
@@ -93,7 +94,8 @@ class Twin:
             for output in outputs:
                 output.detach().normal_()
         made = iter(outputs)
-        meter.work = work + self.work
+        meter.work, call.num_replayed = work + self.work, self.call.num_replayed
+        meter.collectives += self.collectives
         return map_tensors(
             self.result, _Output, lambda o: inputs[o.source] if isinstance(o.source, int) else next(made)
         )
@@ -102,6 +104,7 @@ class Twin:
         """Backward meets a twin after its imitations, so they get its figures last."""
         own, measured = call.backward, self.call.backward
         own.work = max(own.work, measured.work, key=lambda work: (work.flops, work.traffic_bytes))
+        own.collectives = max(own.collectives, measured.collectives, key=len)
         own.peak_bytes = max(own.peak_bytes, own.entry_bytes + measured.peak_bytes - measured.entry_bytes)
         call.why_not_replayable = call.why_not_replayable or self.call.why_not_replayable
 
@@ -126,7 +129,9 @@ class _Candidate:
         if escaped or aliased or list(map(version, self._inputs)) != self._versions or not _is_simple(result):
             return None
         template = map_tensors(result, Tensor, lambda t: _Output(positions.get(id(t), Blank.like(t))))
-        return Twin(call, template, meter.work - self._work, meter.peak_bytes - self._live_bytes)
+        return Twin(
+            call, template, meter.work - self._work, tuple(meter.collectives), meter.peak_bytes - self._live_bytes
+        )
 
 
 def _is_simple(result: Any) -> bool:

@@ -141,6 +141,7 @@ class Visit:
             # A replay ends with the last tensor that is saved.
             replay = self._meter.work - self._started
             self.call.replay = {"recompute": replay, "selective": replay - self._costly_work}
+            self.call.num_replayed = len(self._meter.collectives)
             self._num_results = len(self._results.items)
         return held
 

@@ -23,10 +23,6 @@ class Work(NamedTuple):
     convolution_flops: float = 0
     attention_flops: float = 0
     num_draws: int = 0
-    # What is sent to the ranks along these axes.
-    tp_bytes: float = 0
-    ep_bytes: float = 0
-    num_exchanges: int = 0
 
     def scaled(self, share: float) -> "Work":
         return self if share == 1 else Work._make(share * part for part in self)._replace(num_kernels=self.num_kernels)

@@ -37,6 +37,7 @@ class Draft:
     seconds: float = 0.0
     details: dict[str, Any] = field(default_factory=dict)  # the op's other fields
     follows: tuple["Draft", ...] = ()  # what it needs that passes through no buffer
+    inner: tuple["Draft", ...] = ()  # of a pass: its collectives, which come next in the sequence
 
 
 @dataclass(frozen=True)

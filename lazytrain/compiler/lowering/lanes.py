@@ -43,38 +43,67 @@ def dependencies(drafts: list[Draft], offsets: Mapping[Slot, int]) -> list[set[i
 def overlap(drafts: list[Draft], needs: list[set[int]], device: Device) -> list[tuple[int, Lane]]:
     """Positions and lanes in the order of their start, when each idle lane takes the earliest op that is ready.
 
-    An eviction goes on the lane of the last op that used its bytes, so that it never holds anything up.
+    An eviction goes on the lane of the last op that used its bytes, so that it never holds anything up. A collective
+    goes before all else, since a pass is waiting for it.
     """
-    dependents: list[list[int]] = [[] for _ in drafts]
-    for position, needed in enumerate(needs):
-        for earlier in sorted(needed):
-            dependents[earlier].append(position)
-    waiting = [len(needed) for needed in needs]
-    ready: dict[Lane, list[int]] = {lane: [] for lane in LANES}
-    running: list[tuple[float, int]] = []
-    busy: set[Lane] = set()
-    order: list[tuple[int, Lane]] = []
+    return _Overlap(drafts, needs, device).run()
 
-    def release(position: int, lane: Lane) -> None:
-        for dependent in dependents[position]:
-            waiting[dependent] -= 1
-            if waiting[dependent] == 0 and drafts[dependent].kind is Evict:
-                order.append((dependent, lane))
-                release(dependent, lane)
-            elif waiting[dependent] == 0:
-                heapq.heappush(ready[resource(drafts[dependent].lane, device)], dependent)
 
-    for position in (position for position, count in enumerate(waiting) if count == 0):
-        ready[resource(drafts[position].lane, device)].append(position)
-    now = 0.0
-    while True:
-        for lane in (lane for lane in LANES if ready[lane] and lane not in busy):
-            position = heapq.heappop(ready[lane])
-            order.append((position, drafts[position].lane))
-            busy.add(lane)
-            heapq.heappush(running, (now + drafts[position].seconds, position))
-        if not running:
-            return order
-        now, position = heapq.heappop(running)
-        busy.remove(resource(drafts[position].lane, device))
-        release(position, drafts[position].lane)
+class _Overlap:
+    def __init__(self, drafts: list[Draft], needs: list[set[int]], device: Device) -> None:
+        self._drafts, self._device = drafts, device
+        self._dependents: list[list[int]] = [[] for _ in drafts]
+        for position, needed in enumerate(needs):
+            for earlier in sorted(needed):
+                self._dependents[earlier].append(position)
+        self._waiting = [len(needed) for needed in needs]
+        self._hosts = {at + n + 1: at for at, draft in enumerate(drafts) for n in range(len(draft.inner))}
+        self._ready: dict[Lane, list[tuple[bool, int]]] = {lane: [] for lane in LANES}
+        self._events: list[tuple[float, int, bool]] = []  # when an op ends, or if false, when a pass asks for it
+        self._busy: set[Lane] = set()
+        self._order: list[tuple[int, Lane]] = []
+        self._now = 0.0
+
+    def run(self) -> list[tuple[int, Lane]]:
+        for position, count in enumerate(self._waiting):
+            if count == 0 and position not in self._hosts:
+                self._offer(position)
+        while True:
+            for lane in (lane for lane in LANES if self._ready[lane] and lane not in self._busy):
+                self._busy.add(lane)
+                self._start(heapq.heappop(self._ready[lane])[1])
+            if not self._events:
+                return self._order
+            self._now, position, ends = heapq.heappop(self._events)
+            (self._end if ends else self._offer)(position)
+
+    def _offer(self, position: int) -> None:
+        ready = self._ready[resource(self._drafts[position].lane, self._device)]
+        heapq.heappush(ready, (position not in self._hosts, position))
+
+    def _start(self, position: int) -> None:
+        self._order.append((position, self._drafts[position].lane))
+        self._go_on(position, 0)
+
+    def _go_on(self, position: int, num_done: int) -> None:
+        """From after this many of an op's collectives, up to its next one or to its end."""
+        draft = self._drafts[position]
+        marks = [0.0, *(inner.details["exchange"].progress for inner in draft.inner), 1.0]
+        time, ends = self._now + (marks[num_done + 1] - marks[num_done]) * draft.seconds, num_done == len(draft.inner)
+        heapq.heappush(self._events, (time, position if ends else position + num_done + 1, ends))
+
+    def _end(self, position: int) -> None:
+        lane = self._drafts[position].lane
+        self._busy.remove(resource(lane, self._device))
+        if position in self._hosts:
+            self._go_on(self._hosts[position], position - self._hosts[position])
+        self._release(position, lane)
+
+    def _release(self, position: int, lane: Lane) -> None:
+        for dependent in self._dependents[position]:
+            self._waiting[dependent] -= 1
+            if self._waiting[dependent] == 0 and self._drafts[dependent].kind is Evict:
+                self._order.append((dependent, lane))
+                self._release(dependent, lane)
+            elif self._waiting[dependent] == 0:
+                self._offer(dependent)

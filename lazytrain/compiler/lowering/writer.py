@@ -31,11 +31,18 @@ class Writer:
         workspace_bytes: int,
         **details: Any,
     ) -> None:
+        costed = self.problem.layers[layer]
         details |= {"micro_batch": micro_batch, "workspace_bytes": workspace_bytes}
         details |= {"action": verb} if kind is Compute else {}
-        name = f"{verb}:{self.problem.layers[layer].layer.name}:{micro_batch}"
-        self.in_order(kind, name, reads, writes, seconds, **details)
-        self.drafts[-1].layer = layer
+        self.in_order(kind, f"{verb}:{costed.layer.name}:{micro_batch}", reads, writes, seconds, **details)
+        host, (forward, replay, backward) = self.drafts[-1], costed.collectives
+        host.layer = layer
+        collectives = {"forward": forward, "rebuild": forward, "recompute": replay, "backward": backward}.get(verb, ())
+        for exchange, exchange_seconds in collectives:
+            draft = self.add(Transfer, f"{exchange.action}:{host.id}", "network", (), ())
+            draft.details = {"exchange": exchange.model_copy(update={"within": host.id}), "micro_batch": micro_batch}
+            draft.layer, draft.seconds = layer, exchange_seconds
+            host.inner += (draft,)
 
     def in_order(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyomo.environ as pyo
 
-from lazytrain.compiler.milp.tables import HOST_UPDATE, Expression, Link, Tables
+from lazytrain.compiler.milp.tables import HOST_UPDATE, Expression, Link, Table, Tables
 from lazytrain.compiler.problem import Problem
 from lazytrain.ir.base import TIERS, Tier
 
@@ -89,6 +89,8 @@ class Schedule:
                 lanes.setdefault(lane, []).append(model.flow[link, time] * self._pace(link))
             compute = self._compute(time) + self.problem.prices.hardware.disk_drag * sum(lanes["disk"])
             lanes["compute"].append(compute)
+            if "ranks" in lanes:
+                lanes["ranks"].append(self._seconds(self.tables.collectives, time))
             stalled = model.stall["before", time] + model.stall["after", time]
             model.rules.add(model.duration[time] >= compute + stalled)
             for busy in lanes.values():
@@ -165,7 +167,10 @@ class Schedule:
         return self.byte_unit / self.problem.prices.hardware.link_rate(source, destination) / self.time_unit
 
     def _compute(self, time: int) -> Expression:
-        return sum(term for window in self.periods[time] for term in self.tables.compute[window]) / self.time_unit
+        return self._seconds(self.tables.compute, time) + self._seconds(self.tables.collectives, time)
+
+    def _seconds(self, table: Table, time: int) -> Expression:
+        return sum(term for window in self.periods[time] for term in table[window]) / self.time_unit
 
     def _largest(self, period: range) -> int:
         """The place in a period of the window whose layer has the most weights."""

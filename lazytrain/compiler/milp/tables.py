@@ -8,9 +8,10 @@ import pyomo.environ as pyo
 
 from lazytrain.compiler.decisions import Decisions, Placement, Saving
 from lazytrain.compiler.problem import STATE_ROLES, Problem
+from lazytrain.compiler.ranks.collectives import total_seconds
 from lazytrain.ir.base import TIERS, Tier
 from lazytrain.ir.model import Group
-from lazytrain.ir.ops import Exchange, Mode, Role
+from lazytrain.ir.ops import REPLAYED_MODES, Exchange, Mode, Role
 from lazytrain.ir.plan import Solver
 
 Link = tuple[Tier | Literal["ranks"], Tier | Literal["ranks"]]
@@ -32,6 +33,10 @@ class Tables:
         self.timing = problem.update_timing
         self.tail = len(problem.windows)
         self.compute: Table = defaultdict(list)  # by window: seconds
+        # By window: the seconds of the collectives within its passes, which take up both compute and the network.
+        self.collectives: Table = defaultdict(list)
+        for time, window in enumerate(problem.windows):
+            self.collectives[time].append(problem.collective_seconds(window))
         self.traffic: Table = defaultdict(list)  # by link and window: bytes needed in it, or produced by it
         self.blocking: Table = defaultdict(list)  # the part of that which compute cannot overlap in the same window
         self.growth: Table = defaultdict(list)  # by tier and window: live bytes, less those of the window before
@@ -219,6 +224,8 @@ class Tables:
                 nbytes = cost.saved_bytes * chosen
                 self.compute[time].append(cost.forward_seconds * chosen)
                 self.compute[back].append(cost.replay_seconds * chosen)
+                if mode in REPLAYED_MODES and costed.collectives.replay:
+                    self.collectives[back].append(total_seconds(costed.collectives.replay) * chosen)
                 self._occupy(home, nbytes, time, back)
                 self._move("device", home, nbytes * cost.moved_share, time, blocking=1 / count)
                 self._move(home, "device", nbytes * cost.moved_share, back, blocking=1 / count)

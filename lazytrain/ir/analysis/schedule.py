@@ -47,13 +47,20 @@ class Schedule:
 
     @cached_property
     def blockers(self) -> list[int | None]:
-        """For each op, the one whose end let it start: the last of its waits, or the op before it in line."""
+        """For each op, the one whose end let it start: the last of its waits, or the op before it in line.
+
+        For a collective that found its lane free, it is the pass that called it.
+        """
         previous: dict[Lane, int] = {}
         blockers = []
         for index, (op, used) in enumerate(zip(self.ops, self.resources, strict=True)):
             rivals = [previous[used]] if used in previous else []
             rivals += [self.positions[wait] for wait in op.after]
-            blockers.append(max(rivals, key=self.ends.__getitem__, default=None))
+            blocker = max(rivals, key=self.ends.__getitem__, default=None)
+            within = exchange.within if (exchange := exchange_of(op)) else None
+            if within is not None and (blocker is None or self.ends[blocker] < self.starts[index]):
+                blocker = self.positions[within]
+            blockers.append(blocker)
             previous[used] = index
         return blockers
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lazytrain.ir.analysis.schedule import Schedule
 from lazytrain.ir.base import LANES, LINKS, Lane
-from lazytrain.ir.ops import Compute, Op, Transfer
+from lazytrain.ir.ops import Compute, Op, Transfer, inner_ops
 
 _LANE_WORDS: dict[Lane, str] = {
     "compute": "compute",
@@ -31,7 +31,7 @@ class Bottleneck(NamedTuple):
 
 
 class Stall(NamedTuple):
-    """A time in which the device is idle. It ends when op `before` starts, or with the body if that is None."""
+    """A time in which the device is idle. It ends when op `before` starts or goes on, or else with the body."""
 
     start: float
     end: float
@@ -63,13 +63,19 @@ def device_seconds(schedule: Schedule) -> dict[str, float]:
 
 
 def stalls(schedule: Schedule) -> Iterator[Stall]:
-    idle_from = 0.0
+    idle_from, within = 0.0, inner_ops(schedule.ops)
     for index, used in enumerate(schedule.resources):
         # An eviction takes no time, so the wait is booked on the op that does the next work.
-        if used == "compute" and schedule.ops[index].seconds:
+        op = schedule.ops[index]
+        if used == "compute" and (op.seconds or op.id in within):
             if schedule.starts[index] > idle_from:
                 causes = _causes(schedule, schedule.blockers[index], idle_from)
                 yield Stall(idle_from, schedule.starts[index], index, causes)
+            resumed, done = schedule.starts[index], 0.0
+            for inner, exchange in within.get(op.id, ()):
+                stopped = resumed + (exchange.progress - done) * op.seconds
+                resumed, done = schedule.ends[schedule.positions[inner.id]], exchange.progress
+                yield Stall(stopped, resumed, index, {"network": resumed - stopped})
             idle_from = schedule.ends[index]
     if schedule.seconds > idle_from:
         yield Stall(idle_from, schedule.seconds, None, _causes(schedule, schedule.critical_path[0], idle_from))
@@ -95,7 +101,7 @@ def bottleneck(schedule: Schedule) -> Bottleneck:
 def traffic(schedule: Schedule) -> dict[tuple[str, str], Traffic]:
     """What each link carries, by source and destination. Idle links are left out.
 
-    What layers send to other ranks has no time of its own here: it is part of theirs.
+    In a plan from format 1, what layers send to other ranks has no time of its own: it is part of theirs.
     """
     links: dict[tuple[str, str], Traffic] = defaultdict(Traffic, {link: Traffic() for link in LINKS})
     for op in schedule.ops:
@@ -104,7 +110,8 @@ def traffic(schedule: Schedule) -> dict[tuple[str, str], Traffic]:
             links["layers", "ranks"].nbytes += sent_bytes
             links["layers", "ranks"].num_transfers += bool(sent_bytes)
         elif isinstance(op, Transfer) and (op.exchange or (op.reads and op.writes)):
-            link = links[("device", "ranks") if op.exchange else (op.reads[0].tier, op.writes[0].tier)]
+            source = "layers" if op.exchange and op.exchange.within is not None else "device"
+            link = links[(source, "ranks") if op.exchange else (op.reads[0].tier, op.writes[0].tier)]
             link.nbytes += schedule.moved_bytes(op)
             link.seconds += op.seconds
             link.num_transfers += 1

@@ -9,7 +9,17 @@ from itertools import islice
 
 from lazytrain.errors import PlanError
 from lazytrain.ir.plan import Body, Plan, Program
-from lazytrain.ir.verify import accesses, coverage, dataflow, exchanges, layout, meetings, ordering, references
+from lazytrain.ir.verify import (
+    accesses,
+    collectives,
+    coverage,
+    dataflow,
+    exchanges,
+    layout,
+    meetings,
+    ordering,
+    references,
+)
 from lazytrain.ir.wording import printable
 
 _MOST_REPORTED = 20
@@ -23,7 +33,7 @@ def violations(plan: Plan) -> list[str]:
         references.check(plan),
         layout.check(plan),
         _in_each_body(plan, coverage.check_passes),
-        _in_each_body(plan, accesses.check, exchanges.check_ops),
+        _in_each_body(plan, accesses.check, exchanges.check_ops, collectives.check),
         _in_each_body(plan, dataflow.check, coverage.check, exchanges.check_sequence),
         _in_each_body(plan, ordering.check),
         meetings.check(plan),

@@ -1,4 +1,7 @@
-"""A program exchanges all that it must with other ranks, at the right points, and nothing else."""
+"""A program exchanges all that it must with other ranks, at the right points, and nothing else.
+
+Those within layers are left to `collectives`.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -16,7 +19,7 @@ Crossing = tuple[int | None, bool, int | None]
 def check_ops(plan: Plan, program: Program, body: Body) -> Iterator[str]:
     buffers = {buffer.id: (buffer.role, buffer.group, buffer.chunk) for buffer in program.buffers}
     for op in body.ops:
-        if (exchange := exchange_of(op)) is None:
+        if (exchange := _outside_layers(op)) is None:
             continue
         roles = _roles(plan, exchange)
         if op.lane != "network" or roles is None or any(r.tier != "device" for r in (*op.reads, *op.writes)):
@@ -27,6 +30,10 @@ def check_ops(plan: Plan, program: Program, body: Body) -> Iterator[str]:
             due = [(role, exchange.group, chunk) for chunk in chunks if exchange.chunk in (None, chunk)]
             if [buffers[region.buffer] for region in regions] != due:
                 yield f"{op.id} must {verb} {f'the {role} of its chunks' if due else 'no buffer'}"
+
+
+def _outside_layers(op: Op) -> Exchange | None:
+    return exchange if (exchange := exchange_of(op)) and exchange.within is None else None
 
 
 def _roles(plan: Plan, exchange: Exchange) -> tuple[Role | None, Role | None] | None:
@@ -84,7 +91,7 @@ def _gradients(plan: Plan, body: Body, order: _Order) -> Iterator[str]:
     norms: dict[int | None, Op] = {}
     tallies: list[Op] = []
     for op in body.ops:
-        exchange = exchange_of(op)
+        exchange = _outside_layers(op)
         if exchange and exchange.action in _SUMS:
             if body.kind != "step" or exchange.group in norms:
                 yield f"{op.id} must be in a step, before the norm of its group"
@@ -118,7 +125,7 @@ def _weights(plan: Plan, program: Program, body: Body) -> Iterator[str]:
     partial: dict[str, Op] = {}
     gathered: dict[str, Op] = {}
     for op in body.ops:
-        exchange = exchange_of(op)
+        exchange = _outside_layers(op)
         if exchange and exchange.action == "all_gather":
             gathered[op.reads[0].buffer] = op
             partial.pop(op.reads[0].buffer, None)

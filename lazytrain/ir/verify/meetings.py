@@ -6,16 +6,20 @@ waits for its send, and a collective for every stage that takes part.
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
-from lazytrain.ir.ops import Op, exchange_of
+from lazytrain.ir.base import Device
+from lazytrain.ir.ops import Op, exchange_of, inner_ops
 from lazytrain.ir.plan import Body, Plan
+from lazytrain.ir.simulate import resource
 
 
 def check(plan: Plan) -> Iterator[str]:
     if len(plan.programs) > 1:
         for kind in ("step", "flush", "forward"):
             bodies = [program.body(kind) for program in plan.programs]
-            yield from (f"{kind} body: {problem}" for problem in list(_in_order(bodies)) or _deadlocks(bodies))
+            problems = list(_in_order(bodies)) or _deadlocks(bodies, plan.options.device)
+            yield from (f"{kind} body: {problem}" for problem in problems)
 
 
 def _meeting(op: Op) -> Hashable | None:
@@ -44,22 +48,42 @@ def _in_order(bodies: list[Body]) -> Iterator[str]:
                 break
 
 
-def _deadlocks(bodies: list[Body]) -> Iterator[str]:
+class _Step(NamedTuple):
+    """An op, or the start of a pass that has collectives. `waits` name steps by their id and `is_start`."""
+
+    op: Op
+    is_start: bool
+    waits: list[tuple[str, bool]]
+
+
+def _steps(body: Body) -> Iterator[_Step]:
+    within = inner_ops(body.ops)
+    for op in body.ops:
+        waits = [(wait, False) for wait in op.after]
+        if op.id in within:
+            yield _Step(op, True, waits)
+            waits = [(within[op.id][-1][0].id, False)]
+        elif (exchange := exchange_of(op)) and exchange.within is not None:
+            waits = [(exchange.within, True)]
+        yield _Step(op, False, waits)
+
+
+def _deadlocks(bodies: list[Body], device: Device) -> Iterator[str]:
     """Ending an op never holds another up, so if this one order ends, all do."""
     parties = Counter(key for body in bodies for op in body.ops if (key := _meeting(op)))
-    lanes: dict[tuple[int, str], deque[Op]] = defaultdict(deque)
+    lanes: dict[tuple[int, str], deque[_Step]] = defaultdict(deque)
     for stage, body in enumerate(bodies):
-        for op in body.ops:
-            lanes[stage, op.lane].append(op)
-    ended: set[tuple[int, str]] = set()
+        for step in _steps(body):
+            lanes[stage, resource(step.op.lane, device)].append(step)
+    ended: set[tuple[int, str, bool]] = set()
     arrived: dict[Hashable, set[int]] = defaultdict(set)
-    sleepers: dict[Hashable, list[tuple[int, str]]] = defaultdict(list)  # by the op or the meeting that they wait for
+    sleepers: dict[Hashable, list[tuple[int, str]]] = defaultdict(list)  # by the step or meeting that they wait for
     awake = deque(lanes)
     while awake:
         stage, _ = lane = awake.popleft()
         while lanes[lane]:
-            op = lanes[lane][0]
-            awaited: Hashable = next((("op", stage, wait) for wait in op.after if (stage, wait) not in ended), None)
+            op, is_start, waits = lanes[lane][0]
+            awaited: Hashable = next(((stage, *wait) for wait in waits if (stage, *wait) not in ended), None)
             if awaited is None and (key := _meeting(op)) and (exchange := exchange_of(op)):
                 arrived[key].add(stage)
                 if len(arrived[key]) == parties[key]:
@@ -69,7 +93,9 @@ def _deadlocks(bodies: list[Body]) -> Iterator[str]:
             if awaited is not None:
                 sleepers[awaited].append(lane)
                 break
-            ended.add((stage, lanes[lane].popleft().id))
-            awake += sleepers.pop(("op", stage, op.id), ())
-    if stuck := [f"{ops[0].id} on stage {stage}" for (stage, name), ops in lanes.items() if ops and name == "network"]:
+            lanes[lane].popleft()
+            ended.add(name := (stage, op.id, is_start))
+            awake += sleepers.pop(name, ())
+    stuck = [f"{left[0].op.id} on stage {stage}" for (stage, name), left in lanes.items() if left and name == "network"]
+    if stuck:
         yield f"these wait for each other for ever: {', '.join(stuck[:8])}"

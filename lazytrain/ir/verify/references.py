@@ -99,6 +99,8 @@ def _op(plan: Plan, op: Op, buffers: set[str], earlier: set[str]) -> Iterator[st
     exchange = exchange_of(op)
     if exchange and exchange.group is not None and not _is_chunk(plan, exchange.group, exchange.chunk or 0):
         yield "names no chunk of a group"
+    if exchange and exchange.within is not None and exchange.within not in earlier:
+        yield f"is within {exchange.within}, which is not an earlier op"
 
 
 def _is_chunk(plan: Plan, group: int | None, chunk: int | None) -> bool:

@@ -5,14 +5,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from lazytrain.ir.mesh import Axis
+from lazytrain.ir.mesh import LAYER_AXES, Axis
 from lazytrain.ir.model import stages_by_group
 from lazytrain.ir.ops import Exchange, Region, Transfer, exchange_of
 from lazytrain.ir.plan import Plan
 from lazytrain.models.weights import torch_dtype
 from lazytrain.optim import powersgd
 from lazytrain.parallel.channel import Channel
-from lazytrain.parallel.collectives import ChannelPeers
 from lazytrain.parallel.team import Team
 from lazytrain.runtime.optimizer import Optimizer, Step
 from lazytrain.runtime.ranks.links import Link, Message
@@ -36,7 +35,7 @@ class Channels:
             firsts = (r for r in members if not mesh.coordinate(r, *(axis for axis in axes if axis != "pp")))
             return team.channel(sorted({mesh.peers(rank, axes, stages) for rank in firsts}), device)
 
-        self.peers = {axis: ChannelPeers(channel) for axis in mesh.used(["tp", "ep"]) if (channel := along([axis]))}
+        self.of_layers = {axis: channel for axis in mesh.used(LAYER_AXES) if (channel := along([axis]))}
         ops = (op for program in plan.programs for op in program.body("step").ops)
         wanted = {self._key(exchange) for op in ops if (exchange := exchange_of(op)) and exchange.group is not None}
         wanted |= {(plan.row_axes, None)} if plan.options.compress_gradients == "powersgd" else set()

@@ -1,0 +1,90 @@
+"""A layer's code makes its own collectives, each when the network lane has reached the op that stands for it.
+
+So all ranks of a stage start all their exchanges in one order, which NCCL needs.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Event
+
+from lazytrain.ir.mesh import Axis
+from lazytrain.ir.ops import Exchange, LayerAction, Op, inner_ops
+from lazytrain.ir.plan import Body, Plan
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Turn:
+    exchange: Exchange
+    given: Event = field(default_factory=Event)
+    over: Event = field(default_factory=Event)
+    taken_at: float | None = None
+
+
+class Turns:
+    def __init__(self, plan: Plan) -> None:
+        self._layers = plan.layers
+        self._turns: dict[str, _Turn] = {}
+        self._by_pass: dict[str, deque[_Turn]] = {}
+        self._pass: Op | None = None
+        self._left: deque[_Turn] = deque()
+        self._warns = not any(layer.sent_bytes for layer in plan.layers)
+
+    def begin(self, body: Body) -> None:
+        within = inner_ops(body.ops)
+        self._turns = {op.id: _Turn(exchange) for inner in within.values() for op, exchange in inner}
+        self._by_pass = {host: deque(self._turns[op.id] for op, _ in inner) for host, inner in within.items()}
+
+    @contextmanager
+    def during(self, op: Op) -> Iterator[None]:
+        """A pass. The turns that it does not take end with it."""
+        self._pass, self._left = op, self._by_pass.get(op.id, deque())
+        try:
+            yield
+        finally:
+            self._skip(len(self._left))
+
+    @contextmanager
+    def taken(self, axis: Axis, action: LayerAction) -> Iterator[None]:
+        """A collective that the plan lacks runs out of turn. All its ranks are at the same point of the same code."""
+        kinds = [(turn.exchange.action, *turn.exchange.axes) for turn in self._left]
+        if (action, axis) not in kinds:
+            self._warn()
+            yield
+            return
+        self._skip(kinds.index((action, axis)))
+        turn = self._left[0]
+        turn.given.wait()
+        turn.taken_at = time.perf_counter()
+        yield
+        self._skip(1)
+
+    def give(self, op: Op) -> float:
+        """On the network lane. Returns when the collective started."""
+        turn = self._turns[op.id]
+        turn.given.set()
+        turn.over.wait()
+        return turn.taken_at or time.perf_counter()
+
+    def abort(self) -> None:
+        for turn in self._turns.values():
+            turn.given.set()
+            turn.over.set()
+
+    def _skip(self, count: int) -> None:
+        for _ in range(count):
+            self._left.popleft().over.set()
+
+    def _warn(self) -> None:
+        if self._warns and self._pass:
+            self._warns = False
+            _log.warning(
+                "%s makes more collectives than it did for the example batch. The result is the same, but the plan "
+                "does not order or time them. Compile with a batch that takes this path.",
+                self._layers[self._pass.layer or 0].name,
+            )

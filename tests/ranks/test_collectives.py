@@ -1,0 +1,169 @@
+"""The collectives of split layers are ops on the network lane: planned, timed, verified and run there."""
+
+import logging
+from functools import cache, partial
+
+import pytest
+
+import lazytrain
+from lazytrain.compiler.capture import twins
+from lazytrain.ir.analysis import timing
+from lazytrain.ir.analysis.schedule import Schedule
+from lazytrain.ir.base import LANES
+from lazytrain.ir.ops import Compute, Exchange, Transfer, exchange_of, inner_ops
+from lazytrain.ir.simulate import simulate
+from lazytrain.ir.verify import violations
+from tests.support import oracle, zoo
+from tests.support.blocks import Block, Stack
+from tests.support.ranks import case_of, on_ranks, with_ops
+
+PAIRS = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+
+
+@cache
+def llama(axis="tp", **options):
+    model, data, _ = zoo.build("llama", num_hidden_layers=4)
+    return lazytrain.compile(model, data[0], hardware="h100", parallel={axis: 2}, activations="recompute", **options)
+
+
+def step_ops(plan):
+    return list(plan.programs[0].body("step").ops)
+
+
+def test_a_block_has_megatrons_two_sums_each_way_and_a_recompute_stops_after_the_first():
+    plan = llama(precision="fp32")
+    within, hidden_bytes = inner_ops(step_ops(plan)), 4 * plan.batch["input_ids"].numel * plan.parameters[0].shape[1]
+    assert len(within) == 3 * 4
+    for verb, count in (("forward", 2), ("recompute", 1), ("backward", 2)):
+        found = [(op.lane, e.action, e.axes, e.sent_bytes) for op, e in within[f"{verb}:model.layers.2:0"]]
+        assert found == [("network", "all_reduce", ("tp",), hidden_bytes)] * count
+
+
+@pytest.mark.parametrize("axis", ["tp", "sp"])
+def test_a_block_that_a_trace_only_imitates_has_the_same_collectives(axis, monkeypatch):
+    monkeypatch.setattr(twins, "MOST_KERNELS_IN_FULL", 0)
+    imitated = llama.__wrapped__(axis)
+    monkeypatch.setattr(twins, "MOST_KERNELS_IN_FULL", 1 << 30)
+    assert [a.collectives for a in imitated.layers] == [a.collectives for a in llama.__wrapped__(axis).layers]
+
+
+def test_a_pass_stops_for_its_collectives_and_they_wait_for_the_lane():
+    def transfer(name, seconds, **details):
+        exchange = Exchange(action="all_reduce", axes=("tp",), sent_bytes=0, **details)
+        return Transfer(id=name, timestep=0, lane="network", seconds=seconds, exchange=exchange)
+
+    ops = [
+        Compute(id="pass", timestep=0, lane="compute", action="forward", seconds=8),
+        transfer("other", 3),
+        transfer("late", 1, within="pass", progress=0.25),
+        transfer("prompt", 2, within="pass", progress=0.75),
+        Compute(id="next", timestep=0, lane="compute", action="forward", seconds=1),
+    ]
+    timeline = simulate(ops, "cuda")
+    assert (timeline.starts, timeline.ends) == ((0, 0, 3, 8, 12), (12, 3, 4, 10, 13))
+
+
+def test_the_wait_for_them_is_booked_on_the_network():
+    schedule = Schedule(plan := llama("sp", state_home="device"))
+    own = sum(op.seconds for inner in inner_ops(schedule.ops).values() for op, _ in inner)
+    assert sum(timing.device_seconds(schedule).values()) == pytest.approx(plan.step_seconds)
+    assert timing.traffic(schedule)["layers", "ranks"].seconds == pytest.approx(own)
+    assert timing.waiting_seconds(schedule)["network"] >= own > 0
+
+
+def changed(op, **details):
+    return op.model_copy(update={"exchange": op.exchange.model_copy(update=details)})
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda op: [], "must have these collectives"),
+        (lambda op: [op, op.model_copy(update={"id": "again"})], "must have these collectives"),
+        (lambda op: [changed(op, action="all_to_all")], "must have these collectives"),
+        (lambda op: [changed(op, axes=("dp",))], "must have these collectives"),
+        (lambda op: [changed(op, within="forward:(start):0")], "no collective within it"),
+        (lambda op: [changed(op, within="clip")], "not an earlier op"),
+        (lambda op: [op.model_copy(update={"lane": "disk"})], "must be on the network lane"),
+        (lambda op: [op.model_copy(update={"after": (op.exchange.within,)})], "cannot end"),
+    ],
+)
+def test_the_verifier_refuses_a_collective_that_is_not_the_layers(edit, words):
+    ops = step_ops(plan := llama(precision="fp32"))
+    at = ops.index(inner_ops(ops)["forward:model.layers.1:0"][1][0])
+    assert any(words in problem for problem in violations(with_ops(plan, 0, ops[:at] + edit(ops[at]) + ops[at + 1 :])))
+
+
+def test_the_verifier_refuses_a_collective_that_is_listed_after_the_next_pass():
+    ops = step_ops(plan := llama(precision="fp32"))
+    late = inner_ops(ops)["forward:model.layers.1:0"][1][0]
+    ops.remove(late)
+    ops.insert([op.id for op in ops].index("forward:model.layers.2:0") + 1, late)
+    assert "cannot end" in violations(with_ops(plan, 0, ops))[0]
+
+
+def test_the_verifier_finds_a_deadlock_through_a_pass_that_waits_for_the_lane():
+    """The first stage would wait for a gradient in the middle of the forward that the gradient comes from."""
+    model, batch = Stack(depth=4), zoo.regression_batches(16, rows=[2])[0]
+    options = {"parallel": {"pp": 2, "tp": 2}, "tp_plan": PAIRS, "micro_batches": 1}
+    ops = step_ops(plan := lazytrain.compile(model, batch, loss_fn=zoo.squared_error, hardware="h100", **options))
+    ops.remove(receive := next(op for op in ops if op.id.startswith("receive:gradients")))
+    ops.insert(ops.index(inner_ops(ops)["forward:blocks.0:0"][0][0]), receive.model_copy(update={"after": ()}))
+    (problem,) = violations(with_ops(plan, 0, ops))
+    assert "wait for each other for ever" in problem
+
+
+def one_step(rank, build, options):
+    model, data, _ = build()
+    plan = lazytrain.compile(model, data[0], device="cpu", activations="recompute", **options)
+    with lazytrain.runtime.execute(plan, model) as run:
+        run.step(data[0])
+        turns = run._engine.interpreter._turns._turns
+        return plan, run._executed, [name for name, turn in turns.items() if turn.taken_at is None]
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (partial(case_of, "llama"), {"parallel": {"sp": 2}, "micro_batches": 2}),
+        (partial(case_of, "mixtral", router_jitter_noise=0.0), {"parallel": {"ep": 2}}),
+        pytest.param(
+            partial(case_of, "llama"),
+            {"parallel": {"dp": 2, "tp": 2}, "zero": 3, "sequence_pieces": 2},
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["sp", "ep", "pieces"],
+)
+def test_a_step_makes_each_planned_collective_in_its_turn_and_inside_its_pass(build, options):
+    for plan, executed, unused in on_ranks(4 if "zero" in options else 2, one_step, build, options):
+        assert not unused
+        for lane in LANES:
+            assert [d.op for d in executed if d.op.lane == lane] == [op for op in step_ops(plan) if op.lane == lane]
+        spans = {done.op.id: done for done in executed}
+        inner = [(spans[e.within], done) for done in executed if (e := exchange_of(done.op)) and e.within]
+        assert len(inner) > 8
+        assert all(host.start <= done.start <= host.end for host, done in inner)
+
+
+class Twice(Block):
+    def forward(self, x):
+        return super().forward(super().forward(x) if len(x) < 4 else x)
+
+
+def with_a_short_batch():
+    return Stack(Twice), zoo.regression_batches(16, rows=(4, 2, 2))
+
+
+def taking_another_path(rank):
+    (model, data), said = with_a_short_batch(), []
+    logging.getLogger("lazytrain.runtime.ranks.turns").addFilter(lambda record: said.append(record.getMessage()))
+    options = {"parallel": {"tp": 2}, "tp_plan": PAIRS, "device": "cpu", "activations": "keep"}
+    plan = lazytrain.compile(model, data[0], loss_fn=zoo.squared_error, **options)
+    return oracle.train_planned(plan, model, data, loss_fn=zoo.squared_error), said
+
+
+def test_a_collective_that_the_trace_did_not_see_is_exact_and_warned_of_once():
+    for result, (warning,) in on_ranks(2, taking_another_path):
+        oracle.assert_same(result, oracle.train_plain(*with_a_short_batch(), loss_fn=zoo.squared_error))
+        assert warning.startswith("blocks.0 makes more collectives")
