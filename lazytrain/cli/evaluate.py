@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from lazytrain.cli.options import refuse_ranks, with_compile_flags
-from lazytrain.errors import OptionError
+from lazytrain.cli.outputs import check_output
 
 
 @with_compile_flags
@@ -30,8 +30,8 @@ def evaluate(
 ) -> None:
     """Report a language model's loss on a data file, and the exact match of its final answers."""
     refuse_ranks("eval", options)
-    if replies and replies.resolve() == Path(data).resolve():
-        raise OptionError(f"--replies would replace the data file {data}. Give another name.")
+    if replies:
+        check_output(replies, data)
     import lazytrain
     from lazytrain.finetune.display import Display
     from lazytrain.finetune.reader import Reader

@@ -7,7 +7,7 @@ from lazytrain.errors import OptionError
 
 
 def check_output(output: Path, *inputs: Path | str | None, folder: bool = False) -> None:
-    if any(path and os.path.realpath(path) == os.path.realpath(output) for path in inputs):
+    if any(path and os.path.realpath(os.path.expanduser(path)) == os.path.realpath(output) for path in inputs):
         raise OptionError(f"{output} is an input of this command. Give the output another name.")
     if output.exists() and output.is_dir() != folder:
         raise OptionError(f"{output} is {'not ' * folder}a folder. Give the output another name.")

@@ -1,5 +1,6 @@
 """Reading data for one model, and checking that the two suit each other before any weights load."""
 
+import os
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -25,7 +26,8 @@ class Reader:
     ) -> None:
         self._name, self._scratch, self._display = model, scratch, display
         self._fields = parse_fields(list(fields))
-        if Path(model, "adapter_config.json").exists() and not Path(model, "config.json").exists():
+        folder = Path(os.path.expanduser(model))
+        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
             raise ModelError(
                 f"{model} holds only an adapter. `lazytrain train -o {model} --resume --merge` exports a model."
             )

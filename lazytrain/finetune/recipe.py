@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -81,9 +82,11 @@ def make_recipe(*layers: Mapping[str, Any]) -> Recipe:
         merged |= layer
     own = {name: value for name, value in merged.items() if name not in COMPILE_OPTIONS}
     for name in ("model", "data", "eval_data", "plan", "scratch"):
-        # Absolute, so that the run can be resumed from any folder.
-        if isinstance(own.get(name), str | Path) and own[name] and Path(own[name]).exists():
-            own[name] = str(Path(own[name]).resolve())
+        if isinstance(own.get(name), str | Path) and own[name]:
+            path = Path(os.path.expanduser(own[name]))  # no shell has done that for a config file
+            # Absolute, so that the run can be resumed from any folder. What does not exist may be a hub name.
+            if name == "scratch" or path.exists():
+                own[name] = str(path.resolve())
     compile_options = {name: value for name, value in merged.items() if name in COMPILE_OPTIONS}
     try:
         recipe = Recipe(**own, compile_options=compile_options)

@@ -60,3 +60,15 @@ def test_rates(options, expected):
 def test_yaml_numbers_need_no_point(tmp_path):
     (tmp_path / "a.yaml").write_text("max-grad-norm: 1e-1\noptimizer-option: {density: 25e-2}")
     assert read_config(tmp_path / "a.yaml") == {"max_grad_norm": 0.1, "optimizer_options": {"density": 0.25}}
+
+
+def test_paths_name_the_same_place_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    names = ("model", "data", "eval_data", "plan")
+    for name in names:
+        (tmp_path / name).touch()
+    for scratch in ("~/not-made-yet", "not-made-yet"):
+        options = make_recipe({name: f"~/{name}" for name in names} | {"scratch": scratch}).as_options()
+        assert [options[name] for name in names] == [str(tmp_path / name) for name in names]
+        assert options["scratch"] == str(tmp_path / "not-made-yet")

@@ -189,6 +189,15 @@ def test_eval_of_an_adapter_names_the_way_to_a_whole_model(data_file, tmp_path):
     assert "--resume --merge" in lazytrain_command("eval", tmp_path, "--data", data_file).stderr
 
 
+def test_a_model_and_its_data_may_be_named_from_the_home_folder(finished, data_file, monkeypatch):
+    monkeypatch.setenv("HOME", str(finished.parent))
+    shutil.copy(data_file, finished / "rows.jsonl")
+    arguments = ["eval", "~/run", "--data", "~/run/rows.jsonl", "--limit", 1, "--max-new-tokens", 0]
+    assert lazytrain_command(*arguments, "--micro-batches", 1).code == 0
+    assert lazytrain_command(*arguments, "--replies", finished / "rows.jsonl").code == 2
+    assert (finished / "rows.jsonl").read_bytes() == data_file.read_bytes()
+
+
 def test_a_run_keeps_out_of_its_data_folder_and_off_a_plan_that_is_not_its_own(training, tmp_path):
     for output in (tmp_path, tmp_path / "run"):
         assert "read as data" in lazytrain_command(*training, "--data", tmp_path, "-o", output).stderr

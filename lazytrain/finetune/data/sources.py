@@ -1,5 +1,6 @@
 """A file, a folder of shards or a hub name, to the files that hold its rows."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -17,7 +18,7 @@ _HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval"}
 
 
 def find_files(source: str | Path, warn: Warn) -> list[Path]:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # Path.expanduser raises for a file named ~rows.csv
     if path.is_file():
         return [path]
     if path.is_dir():

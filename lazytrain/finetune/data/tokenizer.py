@@ -1,5 +1,6 @@
 """Loading a model's tokenizer, and what it does with special tokens."""
 
+import os
 from typing import Any, TypeAlias
 
 from lazytrain.errors import ModelError
@@ -14,7 +15,7 @@ def load_tokenizer(model: str) -> Tokenizer:
 
     remedy = "Give a hub name, or a folder that holds tokenizer.json (tokenizer.save_pretrained writes one)."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(model), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=False)
     except Exception as error:
         # Missing and damaged files surface as anything from OSError to a bare Exception out of Rust.
         cause = str(error).strip().partition("\n")[0].rstrip(".")

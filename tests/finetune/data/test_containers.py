@@ -147,6 +147,12 @@ def test_a_hub_name_gives_its_training_shards(read, shards, chat_tokenizer, monk
         read_examples("someone/rows.csv", chat_tokenizer, seq_len=512)
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_name(make_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~rows.jsonl").write_text('{"text": "a"}')
+    assert len(read_examples("~rows.jsonl", make_tokenizer(), seq_len=8)) == 1
+
+
 def test_scratch_shows_no_file_and_a_bad_one_is_named(read, tmp_path):
     examples = read(ROWS, scratch=tmp_path / "scratch")
     assert len(list(examples)) == 3
