@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import lazytrain
 from lazytrain.cli.outputs import check_output
-from lazytrain.cli.subject import BatchSize, LoraRank, ModelArgument, SeqLen, blamed_on, is_python_file, open_subject
+from lazytrain.cli.subject import BatchSize, LoraRank, ModelArgument, SeqLen, blamed_on, open_subject, python_file
 from lazytrain.errors import BatchError, OptionError
 from lazytrain.ir.trace import write_trace
 from lazytrain.sizes import format_size
@@ -43,17 +43,17 @@ def run(
     plan = lazytrain.Plan.load(plan_file)
     if plan.options.mesh.num_ranks == 1 < (started := int(os.environ.get("WORLD_SIZE") or 1)):
         raise OptionError(f"{plan_file} is for one rank, and {started} started. Compile it with --parallel {started}.")
-    if not is_python_file(model):
+    if (file := python_file(model)) is None:
         if output:
             raise OptionError(f"{model} would be trained on random batches. To keep a model, use `lazytrain train`.")
         shape = next((plan.batch[key] for key in ("input_ids", "labels") if key in plan.batch), None)
         rows, length, *_ = (*(shape.shape if shape else ()), None, None)
         batch_size, seq_len = batch_size or rows, seq_len or length
     for path in filter(None, (output, trace)):
-        check_output(path, plan_file, model, folder=path is output)
+        check_output(path, plan_file, file or model, folder=path is output)
     subject = open_subject(model, batch_size, seq_len, lora_rank)
     with lazytrain.runtime.execute(plan, subject.model, lr=lr, loss_fn=subject.loss_fn, scratch=scratch) as running:
-        with blamed_on(Path(model.partition(":")[0])):
+        with blamed_on(Path(file or model)):
             seconds = _train(running, islice(subject.batches(), steps), steps)
         if not seconds:
             raise BatchError(f"batches() in {model} gave no batch. Make it yield at least one.")

@@ -36,22 +36,22 @@ class Subject:
     batches: "Callable[[], Iterator[Batch]]"
 
 
-def is_python_file(name: str) -> bool:
-    return name.endswith(".py") or name.rpartition(":")[0].endswith(".py")
+def python_file(name: str) -> str | None:
+    """The file in `model.py` or `model.py:factory`. None for a hub name or a folder."""
+    return next((file for file in (name, name.rpartition(":")[0]) if file.endswith(".py")), None)
 
 
 def open_subject(
     name: str, batch_size: int | None, seq_len: int | None, lora_rank: int | None = None, *, weights: bool = True
 ) -> Subject:
     """Without `weights`, a hub model's are not downloaded: the result can be compiled, and not run."""
-    if not is_python_file(name):
+    if (file := python_file(name)) is None:
         return _from_transformers(name, batch_size, seq_len, lora_rank, weights)
-    file, _, factory = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     if batch_size or seq_len:
         raise OptionError(f"{file} gives its own batch. Leave out --batch-size and --seq-len, or edit example_batch().")
     if lora_rank:
         raise OptionError(f"{file} builds its own model. Leave out --lora-rank, and call peft.get_peft_model there.")
-    return _from_file(Path(file), factory or "build_model")
+    return _from_file(Path(file), name.removeprefix(file).removeprefix(":") or "build_model")
 
 
 def _from_transformers(

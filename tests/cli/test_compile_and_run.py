@@ -101,6 +101,7 @@ def test_a_mistake_exits_with_2_and_a_remedy(command, line, source, message):
     ("arguments", "message"),
     [
         ("model.py --trace plan.ltp", "an input of this command"),
+        ("model.py:Net --trace model.py", "an input of this command"),
         ("model.py -o plan.ltp/tuned", "Nothing can be written"),
         ("folder -o folder", "random batches"),
         ("failing.py", "line 22, failed with KeyError"),
