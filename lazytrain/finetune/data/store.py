@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import psutil
 
 from lazytrain.errors import StorageError
 from lazytrain.finetune.data.documents import Ids
+from lazytrain.machine import default_scratch
 
 _OFFSET = struct.Struct("<q")
 _BOUNDS = struct.Struct("<qq")
@@ -28,7 +28,7 @@ class Store:
     """
 
     def __init__(self, scratch: Path | None) -> None:
-        self.folder = Path(scratch) if scratch else _disk_backed_folder()
+        self.folder = Path(scratch or default_scratch() or tempfile.gettempdir())
         self._hash = hashlib.sha256()
         self._length = 0
         self._end = 0
@@ -83,15 +83,3 @@ def _discard(file: IO[bytes]) -> None:
     # Closing flushes, which fails again on a disk that was already reported full.
     with suppress(OSError):
         file.close()
-
-
-def _disk_backed_folder() -> Path:
-    """The temporary folder, unless it is made of RAM and another one is not."""
-    default = Path(tempfile.gettempdir())
-    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    for folder in (default, Path("/var/tmp"), Path(os.path.expanduser("~/.cache"))):
-        real = folder.resolve()
-        kind = next((kinds[parent] for parent in (real, *real.parents) if parent in kinds), None)
-        if kind not in ("tmpfs", "ramfs") and os.access(real, os.W_OK):
-            return folder
-    return default
