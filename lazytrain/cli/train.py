@@ -53,7 +53,8 @@ def train(
 ) -> None:
     """Train a language model on a data file, inside the memory budget, with checkpoints."""
     arguments = dict(locals())
-    from lazytrain.finetune.recipe import Recipe, make_recipe, read_config
+    from lazytrain.finetune.config_file import read_config
+    from lazytrain.finetune.recipe import Recipe, make_recipe
 
     given = {
         name: value for name, value in arguments.items() if name in Recipe.model_fields and value not in (None, [])

@@ -1,11 +1,7 @@
 """The options of a training run: from the command line, a config file, or the run that is being resumed."""
 
-import difflib
-import json
 import math
 import os
-import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -101,54 +97,6 @@ def make_recipe(*layers: Mapping[str, Any]) -> Recipe:
     if recipe.lora_rank and recipe.init == "random":
         raise OptionError("--lora-rank would freeze the random weights of --init random. Leave one out.")
     return recipe
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Options from TOML, JSON or YAML, named as the flags are. The `run.json` of an earlier run will do."""
-    import yaml
-
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        parse: Any = {".toml": tomllib.loads, ".json": json.loads}.get(path.suffix.lower(), _parse_yaml)
-        content = parse(text)
-    except OSError as error:
-        raise OptionError(f"Cannot read the config file {path}: {error.strerror}. Check its name.") from None
-    except (ValueError, yaml.YAMLError) as error:
-        raise OptionError(
-            f"The config file {path} cannot be parsed: {' '.join(str(error).split())}. Mend it."
-        ) from None
-    if isinstance(content, dict) and "format_version" in content:
-        content = content.get("options")
-    if not isinstance(content, dict):
-        raise OptionError(f"The config file {path} holds no options. Write one a line, as in `batch-size: 8`.")
-    options = {str(name).lstrip("-").replace("-", "_"): value for name, value in content.items()}
-    if "optimizer_option" in options:
-        options["optimizer_options"] = options.pop("optimizer_option")
-    known = (Recipe.model_fields.keys() - {"compile_options"}) | COMPILE_OPTIONS
-    for name in sorted(options.keys() - known):
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else "Remove it, or give it on the command line."
-        raise OptionError(f"The config file {path} has the unknown option {name}. {hint}")
-    if not isinstance(options.get("optimizer_options") or {}, dict):
-        raise OptionError(
-            f"In {path}, write the optimizer's options as a table: `optimizer-option: {{density: 0.25}}`."
-        )
-    # These two are written as on the command line.
-    if isinstance(options.get("field"), str):
-        options["field"] = [options["field"]]
-    if options.get("max_grad_norm") == "none":
-        options["max_grad_norm"] = None
-    return options
-
-
-def _parse_yaml(text: str) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """PyYAML takes a number such as 1e-5, with no point, for text."""
-
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-    return yaml.load(text, Loader)
 
 
 def _is_said(name: str, layer: Mapping[str, Any]) -> bool:

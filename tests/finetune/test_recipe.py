@@ -1,8 +1,9 @@
 import pytest
 
 from lazytrain.errors import OptionError
+from lazytrain.finetune.config_file import read_config
 from lazytrain.finetune.rates import rate
-from lazytrain.finetune.recipe import make_recipe, read_config
+from lazytrain.finetune.recipe import make_recipe
 
 NAMES = {"model": "owner/model", "data": "owner/data"}
 
@@ -60,6 +61,11 @@ def test_rates(options, expected):
 def test_yaml_numbers_need_no_point(tmp_path):
     (tmp_path / "a.yaml").write_text("max-grad-norm: 1e-1\noptimizer-option: {density: 25e-2}")
     assert read_config(tmp_path / "a.yaml") == {"max_grad_norm": 0.1, "optimizer_options": {"density": 0.25}}
+
+
+def test_the_optimizers_options_are_spelt_as_on_the_command_line(tmp_path):
+    (tmp_path / "a.yaml").write_text("optimizer-option: {update-gap: 5}")
+    assert read_config(tmp_path / "a.yaml") == {"optimizer_options": {"update_gap": 5}}
 
 
 def test_paths_name_the_same_place_from_any_folder(tmp_path, monkeypatch):

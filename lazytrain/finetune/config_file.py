@@ -1,0 +1,63 @@
+"""The file that `train --config` reads."""
+
+import difflib
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lazytrain.errors import OptionError
+from lazytrain.finetune.recipe import COMPILE_OPTIONS, Recipe
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Options from TOML, JSON or YAML, named as the flags are. The `run.json` of an earlier run will do."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        parse: Any = {".toml": tomllib.loads, ".json": json.loads}.get(path.suffix.lower(), _parse_yaml)
+        content = parse(text)
+    except OSError as error:
+        raise OptionError(f"Cannot read the config file {path}: {error.strerror}. Check its name.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise OptionError(
+            f"The config file {path} cannot be parsed: {' '.join(str(error).split())}. Mend it."
+        ) from None
+    if isinstance(content, dict) and "format_version" in content:
+        content = content.get("options")
+    if not isinstance(content, dict):
+        raise OptionError(f"The config file {path} holds no options. Write one a line, as in `batch-size: 8`.")
+    options = _without_dashes(content)
+    if "optimizer_option" in options:
+        options["optimizer_options"] = options.pop("optimizer_option")
+    known = (Recipe.model_fields.keys() - {"compile_options"}) | COMPILE_OPTIONS
+    for name in sorted(options.keys() - known):
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "Remove it, or give it on the command line."
+        raise OptionError(f"The config file {path} has the unknown option {name}. {hint}")
+    if not isinstance(settings := options.get("optimizer_options") or {}, dict):
+        raise OptionError(
+            f"In {path}, write the optimizer's options as a table: `optimizer-option: {{density: 0.25}}`."
+        )
+    # These may be written as on the command line.
+    if settings:
+        options["optimizer_options"] = _without_dashes(settings)
+    if isinstance(options.get("field"), str):
+        options["field"] = [options["field"]]
+    if options.get("max_grad_norm") == "none":
+        options["max_grad_norm"] = None
+    return options
+
+
+def _without_dashes(table: dict[Any, Any]) -> dict[str, Any]:
+    return {str(name).lstrip("-").replace("-", "_"): value for name, value in table.items()}
+
+
+def _parse_yaml(text: str) -> Any:
+    class Loader(yaml.SafeLoader):
+        """PyYAML takes a number such as 1e-5, with no point, for text."""
+
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+    return yaml.load(text, Loader)
