@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazytrain.compiler.ranks.arguments import count_ranks
 from lazytrain.errors import BatchError, OptionError, PlanError
@@ -16,6 +16,14 @@ from lazytrain.layerwise.batches import Batch, check_within
 # The options of a plan that decide what is learned, and not only where it is kept.
 _ARITHMETIC = {"optimizer", "optimizer_options", "precision", "max_grad_norm"}
 _LAYOUT = {"parallel", "zero", "pipeline_schedule", "compress_gradients"}
+_DEFAULT_BATCH_SIZE = 8
+
+
+class Choice(NamedTuple):
+    recipe: Recipe  # with the batch's shape, and what a new plan must keep of the old one
+    plan: Plan | None  # None if one must be compiled
+    digest: str | None  # of the plan file that was given
+    unchanged: bool  # whether the plan in the folder was made for these options
 
 
 def for_ranks(record: Mapping[str, Any] | None, layers: Sequence[Mapping[str, Any]], num_ranks: int) -> Recipe:
@@ -35,7 +43,40 @@ def for_ranks(record: Mapping[str, Any] | None, layers: Sequence[Mapping[str, An
     return recipe
 
 
-def keeping_arithmetic(record: Mapping[str, Any], recipe: Recipe, folder: RunFolder) -> Recipe:
+def choose_plan(
+    record: Mapping[str, Any] | None,
+    layers: Sequence[Mapping[str, Any]],
+    recipe: Recipe,
+    folder: RunFolder,
+    num_ranks: int,
+) -> Choice:
+    """`record` is that of the run being resumed, and `layers` are the options that were given this time."""
+    digest = _plan_digest(record, recipe, layers)
+    if record and recipe.plan is None and not _same_planning(record, recipe, digest):
+        recipe = _keeping_arithmetic(record, recipe, folder)
+    unchanged = _same_planning(record, recipe, digest)
+    plan = _existing_plan(recipe, folder, unchanged=unchanged)
+    if plan and plan.options.mesh.num_ranks != num_ranks:
+        raise PlanError(
+            f"The plan is for {plan.options.mesh.num_ranks} ranks, and {num_ranks} started. "
+            "Start as many with torchrun, or give the planning options in place of --plan."
+        )
+    return Choice(_with_shape(recipe, plan), plan, digest, unchanged)
+
+
+def covering(plan: Plan, example: Batch) -> Plan:
+    try:
+        check_within(example, plan.batch)
+    except BatchError as error:
+        cause = str(error).partition(". Give")[0].replace("This batch", "the largest batch")
+        raise PlanError(
+            f"The plan does not cover this data: {cause}. Change --batch-size, --seq-len or --pack, "
+            "or give the planning options in place of --plan."
+        ) from None
+    return plan
+
+
+def _keeping_arithmetic(record: Mapping[str, Any], recipe: Recipe, folder: RunFolder) -> Recipe:
     """For a new plan in mid-run: what was not asked for stays as the old plan has it, even if it chose that itself."""
     try:
         old = Plan.load(folder.plan).options.model_dump(mode="json", include=_ARITHMETIC)
@@ -52,7 +93,7 @@ def keeping_arithmetic(record: Mapping[str, Any], recipe: Recipe, folder: RunFol
     return recipe.model_copy(update={"compile_options": options})
 
 
-def plan_digest(record: Mapping[str, Any] | None, recipe: Recipe, layers: Sequence[Mapping[str, Any]]) -> str | None:
+def _plan_digest(record: Mapping[str, Any] | None, recipe: Recipe, layers: Sequence[Mapping[str, Any]]) -> str | None:
     """Of the plan file that was given last. A file that is only named in the record is not read again."""
     if recipe.plan and any(layer.get("plan") for layer in layers):
         with suppress(OSError):
@@ -60,7 +101,7 @@ def plan_digest(record: Mapping[str, Any] | None, recipe: Recipe, layers: Sequen
     return record["plan_digest"] if record and recipe.plan else None
 
 
-def same_planning(record: Mapping[str, Any] | None, recipe: Recipe, digest: str | None) -> bool:
+def _same_planning(record: Mapping[str, Any] | None, recipe: Recipe, digest: str | None) -> bool:
     def planning(options: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in options.items() if name in {*COMPILE_OPTIONS, "plan", "eval_data"}}
 
@@ -69,7 +110,7 @@ def same_planning(record: Mapping[str, Any] | None, recipe: Recipe, digest: str 
     return planning(record["options"]) == planning(recipe.as_options())
 
 
-def existing_plan(recipe: Recipe, folder: RunFolder, *, unchanged: bool) -> Plan | None:
+def _existing_plan(recipe: Recipe, folder: RunFolder, *, unchanged: bool) -> Plan | None:
     """A run keeps its plan, since another might add up its gradients in another order."""
     if unchanged:
         with suppress(PlanError):
@@ -77,13 +118,8 @@ def existing_plan(recipe: Recipe, folder: RunFolder, *, unchanged: bool) -> Plan
     return Plan.load(recipe.plan) if recipe.plan else None
 
 
-def covering(plan: Plan, example: Batch) -> Plan:
-    try:
-        check_within(example, plan.batch)
-    except BatchError as error:
-        cause = str(error).partition(". Give")[0].replace("This batch", "the largest batch")
-        raise PlanError(
-            f"The plan does not cover this data: {cause}. Change --batch-size, --seq-len or --pack, "
-            "or give the planning options in place of --plan."
-        ) from None
-    return plan
+def _with_shape(recipe: Recipe, plan: Plan | None) -> Recipe:
+    """A plan that was given supplies the batch's shape, unless the batch size is set."""
+    bound = plan.batch.get("input_ids") if plan and recipe.plan and not recipe.batch_size else None
+    rows, length = bound.shape if bound and len(bound.shape) == 2 else (_DEFAULT_BATCH_SIZE, None)
+    return recipe.model_copy(update={"batch_size": recipe.batch_size or rows, "seq_len": recipe.seq_len or length})

@@ -14,21 +14,14 @@ import torch
 import lazytrain
 from lazytrain import pool
 from lazytrain.compiler.again import compile_again
-from lazytrain.errors import ModelError, OptionError, PlanError, RunError, StorageError
+from lazytrain.errors import ModelError, OptionError, RunError, StorageError
 from lazytrain.files import replacing
 from lazytrain.finetune.data import Batches
 from lazytrain.finetune.display import Display, format_duration
 from lazytrain.finetune.folder import RunFolder
 from lazytrain.finetune.journal import Journal, NoJournal, require_tensorboard
 from lazytrain.finetune.loop import Loop
-from lazytrain.finetune.planning import (
-    covering,
-    existing_plan,
-    for_ranks,
-    keeping_arithmetic,
-    plan_digest,
-    same_planning,
-)
+from lazytrain.finetune.planning import choose_plan, covering, for_ranks
 from lazytrain.finetune.reader import Reader
 from lazytrain.finetune.recipe import Recipe
 from lazytrain.finetune.replanning import Replanner
@@ -45,7 +38,6 @@ from lazytrain.parallel.world import world_size
 from lazytrain.runtime import Run, execute
 from lazytrain.sizes import format_size
 
-_DEFAULT_BATCH_SIZE = 8
 _CPU_KERNELS = "The optimizer uses prebuilt CPU kernels: PyTorch's own, fused for AdamW."
 _NO_COMPILER = " No C++ compiler was found for the pool of tensors, so steps take about a third longer."
 
@@ -72,17 +64,7 @@ def train(
             )
         if recipe.tensorboard:
             require_tensorboard()
-        digest = plan_digest(record, recipe, layers)
-        if record and recipe.plan is None and not same_planning(record, recipe, digest):
-            recipe = keeping_arithmetic(record, recipe, folder)
-        unchanged = same_planning(record, recipe, digest)
-        plan = existing_plan(recipe, folder, unchanged=unchanged)
-        if plan and plan.options.mesh.num_ranks != team.size:
-            raise PlanError(
-                f"The plan is for {plan.options.mesh.num_ranks} ranks, and {team.size} started. "
-                "Start as many with torchrun, or give the planning options in place of --plan."
-            )
-        recipe = _with_shape(recipe, plan)
+        recipe, plan, digest, unchanged = choose_plan(record, layers, recipe, folder, team.size)
         reader = Reader(
             recipe.model, seq_len=recipe.seq_len, fields=recipe.field, scratch=recipe.scratch, display=display
         )
@@ -129,7 +111,7 @@ def train(
         )
         with StopSignals(team) as stop:
             loop = Loop(recipe, batches, held_out, folder, journal, display, stop, team, done)
-            _run_loop(loop, replanner, folder)
+            _run_loop(loop, replanner)
         if stopped_by := stop.received:
             display.note(f"Stopped after step {loop.done}. Continue with `lazytrain train -o {output} --resume`.")
             return stopped_by
@@ -138,13 +120,6 @@ def train(
         peaks = ", ".join(f"{tier} {format_size(nbytes)}" for tier, nbytes in replanner.peak_bytes.items() if nbytes)
         display.result(f"The trained model is in {output}. Measured peaks: {peaks}.")
         return None
-
-
-def _with_shape(recipe: Recipe, plan: Plan | None) -> Recipe:
-    """A plan that was given supplies the batch's shape, where no option does."""
-    bound = plan.batch.get("input_ids") if plan and recipe.plan and not recipe.batch_size else None
-    rows, length = bound.shape if bound and len(bound.shape) == 2 else (_DEFAULT_BATCH_SIZE, None)
-    return recipe.model_copy(update={"batch_size": recipe.batch_size or rows, "seq_len": recipe.seq_len or length})
 
 
 def _read(recipe: Recipe, reader: Reader, display: Display) -> tuple[Batches, Batches | None]:
@@ -188,10 +163,10 @@ def _export(run: Run, model: Any, reader: Reader, recipe: Recipe, folder: RunFol
     run.export(folder.path, merge=recipe.merge)
 
 
-def _run_loop(loop: Loop, replanner: Replanner, folder: RunFolder) -> None:
+def _run_loop(loop: Loop, replanner: Replanner) -> None:
     try:
         loop.train(replanner)
     except (StorageError, RunError) as error:
-        if not (checkpoints := folder.checkpoints()):
+        if not (checkpoints := loop.folder.checkpoints()):
             raise
         raise type(error)(f"{error} --resume continues after step {checkpoints[0][0]}.") from error
