@@ -81,9 +81,8 @@ def check(
     if device == "cuda" and not torch.cuda.is_available():
         raise OptionError("check runs on this machine, and torch finds no GPU here. Leave out --hardware.")
 
-    notes, whole = [], _numel(model)
-    shorten_to_fit(model, example_batch, loss_fn, options, device)
-    if _numel(model) < whole:
+    notes = []
+    if whole := shorten_to_fit(model, example_batch, loss_fn, options, device):
         notes.append(
             f"Shortened: plain PyTorch cannot train all {format_count(whole)} parameters here, so repeated blocks "
             "are left out. The memory figures are those of the shortened model."
@@ -102,7 +101,3 @@ def check(
     planned, peaks = training.train_planned(plan, model, batches, loss_fn, scratch)
     plain, start = training.train_plain(plan, twin, batches, loss_fn)
     return Report(plan, notes, planned, plain, differences(planned, plain, start, plan.options.precision), peaks)
-
-
-def _numel(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())

@@ -26,17 +26,18 @@ _UNLIMITED = 1 << 50
 
 def shorten_to_fit(
     model: nn.Module, batch: Batch, loss_fn: LossFn | None, options: Mapping[str, Any], device: Device
-) -> None:
-    free_host = free_memory()
+) -> int | None:
+    """Returns how many parameters the model had, if it lost any."""
+    whole, free_host = _numel(model), free_memory()
     free_device = torch.cuda.mem_get_info()[0] if device == "cuda" else free_host
     while True:
-        numel = sum(parameter.numel() for parameter in model.parameters())
+        numel = _numel(model)
         copies = numel * _COMPARING_BYTES
         needed = numel * _TRAINING_BYTES + (copies if device == "cpu" else 0)
         if needed <= free_device and copies <= free_host:
             needed += _activation_bytes(model, batch, loss_fn, options, device)
             if needed <= free_device:
-                return
+                return whole if numel < whole else None
         if not halve(model):
             raise DoesNotFit(
                 f"Even with no repeated block left, plain PyTorch needs about {format_size(max(needed, copies))} for "
@@ -62,6 +63,10 @@ def halve(model: nn.Module) -> bool:
     for config in {id(m.config): m.config for m in model.modules() if is_transformers_model(m)}.values():
         _follow(vars(config), kept_by_length)
     return bool(kept_by_length)
+
+
+def _numel(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def _follow(settings: dict[str, Any], kept_by_length: Mapping[int, list[int]]) -> None:

@@ -27,7 +27,7 @@ class SmallModel(nn.Module):
         return nn.functional.cross_entropy(self.head(self.norm(hidden.flatten(0, 1))).float(), targets.flatten())
 
 
-def batches(rows: int = 4, length: int = 64) -> Iterator[dict[str, Tensor]]:
+def batches(rows: int, length: int) -> Iterator[dict[str, Tensor]]:
     generator = torch.Generator().manual_seed(0)
     while True:
         tokens = torch.randint(_VOCABULARY, (rows, length), generator=generator)

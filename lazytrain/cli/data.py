@@ -28,6 +28,7 @@ def data(
 ) -> None:
     """Show what a model would learn from a data file, and what is cut."""
     from lazytrain.finetune.data import load_tokenizer, parse_fields, read_examples
+    from lazytrain.finetune.data.report import labelled
 
     fields = parse_fields(field or [])
     tokenizer = load_tokenizer(model)
@@ -39,14 +40,14 @@ def data(
             fields=fields,
             pack=pack,
             scratch=scratch,
-            progress=lambda report: status.update(f"Reading: {report.rows:,} rows, {report.tokens:,} tokens"),
+            progress=lambda report: status.update(report.progress),
         )
     for warning in examples.report.warnings:
         typer.echo(f"Warning: {warning}", err=True)
     typer.echo(str(examples.report), err=json)
     if pack:
         filled = examples.report.tokens / (len(examples) * examples.longest)
-        typer.echo(f"{'Packed rows':<19}{len(examples):,} ({filled:.0%} full)", err=json)
+        typer.echo(labelled("Packed rows", f"{len(examples):,} ({filled:.0%} full)"), err=json)
     if json:
         for example in examples:
             positions = {"position_ids": example.position_ids} if pack else {}

@@ -59,8 +59,10 @@ def evaluate(
 
 
 def _as_text(scores: dict[str, Any]) -> str:
+    from lazytrain.finetune.data.report import labelled
+
     loss = "not finite" if scores["loss"] is None else f"{scores['loss']:.4f}"
     lines = {"Examples": f"{scores['examples']:,}", "Held-out loss": loss}
     if scores["replies"]:
         lines["Exact match"] = f"{scores['exact_match']:.1%} ({scores['correct']:,} of {scores['replies']:,})"
-    return "\n".join(f"{name:<19}{value}" for name, value in lines.items())
+    return "\n".join(labelled(name, value) for name, value in lines.items())

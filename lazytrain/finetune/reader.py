@@ -56,7 +56,7 @@ class Reader:
                 fields=self._fields,
                 pack=pack,
                 scratch=self._scratch,
-                progress=lambda report: show(f"Reading: {report.rows:,} rows, {report.tokens:,} tokens"),
+                progress=lambda report: show(report.progress),
             )
         for warning in examples.report.warnings:
             self._display.warn(warning)
@@ -80,7 +80,12 @@ class Reader:
         """Make `generate` stop at the marks that end the replies. A base model's settings often lack them."""
         replies = (example.reply_ids for example in islice(examples.documents, _EXAMPLES_FOR_STOP_IDS))
         marks = {reply[-1] for reply in replies if reply} & self.tokenizer.added_tokens_decoder.keys()
-        before = model.generation_config.eos_token_id
-        known = [] if before is None else [before] if isinstance(before, int) else list(before)
+        known = stop_ids_of(model)
         if new := sorted((marks | {self.tokenizer.eos_token_id}) - {None, *known}):
             model.generation_config.eos_token_id = [*known, *new]
+
+
+def stop_ids_of(model: Any) -> list[int]:
+    """The tokens at which `generate` stops. A model's settings hold none, one or a list."""
+    ids = model.generation_config.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())

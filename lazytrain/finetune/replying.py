@@ -10,7 +10,7 @@ import torch
 from lazytrain.errors import DoesNotFit
 from lazytrain.finetune.answers import answers_match
 from lazytrain.finetune.data import Example
-from lazytrain.finetune.reader import Reader
+from lazytrain.finetune.reader import Reader, stop_ids_of
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,7 @@ def generate_replies(
     """`rows` examples at a time, or fewer if their cache does not fit."""
     decode, examples = reader.tokenizer.decode, iter(examples)
     waiting: list[Example] = []
-    stop_ids = model.generation_config.eos_token_id
-    stop_ids = {stop_ids} if isinstance(stop_ids, int) else set(stop_ids or ())
+    stop_ids = set(stop_ids_of(model))
     while waiting := [*waiting, *islice(examples, max(0, rows - len(waiting)))]:
         group = waiting[:rows]
         prompts = [example.prompt_ids or [] for example in group]

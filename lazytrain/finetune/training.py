@@ -17,6 +17,7 @@ from lazytrain.compiler.again import compile_again
 from lazytrain.errors import ModelError, OptionError, RunError, StorageError
 from lazytrain.files import replacing
 from lazytrain.finetune.data import Batches
+from lazytrain.finetune.data.report import labelled
 from lazytrain.finetune.display import Display, format_duration
 from lazytrain.finetune.folder import RunFolder
 from lazytrain.finetune.journal import Journal, NoJournal, require_tensorboard
@@ -133,7 +134,7 @@ def _read(recipe: Recipe, reader: Reader, display: Display) -> tuple[Batches, Ba
     training = reader.batches(examples, recipe.batch_size, recipe.seed)
     if not len(held_out):
         return training, None
-    display.result(f"{'Held out':<19}{len(held_out.documents):,}")
+    display.result(labelled("Held out", f"{len(held_out.documents):,}"))
     return training, reader.batches(held_out, recipe.batch_size)
 
 

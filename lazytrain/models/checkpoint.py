@@ -29,9 +29,8 @@ def find_file(model: str, name: str) -> Path | None:
         offline = isinstance(error, LocalEntryNotFoundError)
         if offline and isinstance(try_to_load_from_cache(model, "config.json"), str):
             return None
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise ModelError(
-            f"{model} is not a folder, and the hub did not supply its {name} ({cause}). "
+            f"{model} is not a folder, and the hub did not supply its {name} ({first_line(error)}). "
             "Check the name, your connection, and that you are logged in for a gated model."
         ) from None
 
@@ -70,6 +69,11 @@ def stored_tensors(model: str) -> dict[str, Streamed]:
             raise ModelError(f"{model} lacks the shard {shard}. Download or export the model again.")
         tensors.update(read_tensors(path))
     return tensors
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error about a model's files, to quote inside a sentence."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")
 
 
 def _shard_names(index: Path) -> list[str]:

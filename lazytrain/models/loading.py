@@ -10,7 +10,7 @@ from torch import nn
 from lazytrain.errors import ModelError, OptionError
 from lazytrain.internals import is_persistent, own_buffers, own_parameters
 from lazytrain.models.absent import Absent, Source
-from lazytrain.models.checkpoint import find_file, is_at_hand, stored_tensors
+from lazytrain.models.checkpoint import find_file, first_line, is_at_hand, stored_tensors
 from lazytrain.models.deferred import held_while_read
 from lazytrain.models.tensor_file import Streamed
 from lazytrain.models.weights import Weight, find_weights
@@ -54,7 +54,7 @@ def _config(name: str) -> Any:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # configs validate themselves with errors of many types
         raise ModelError(
-            f"The config.json of {name} cannot be used: {_first_line(error)} "
+            f"The config.json of {name} cannot be used: {first_line(error)}. "
             "Mend it, upgrade transformers, or build the module yourself."
         ) from None
     if getattr(config, "quantization_config", None):
@@ -87,7 +87,7 @@ def _assemble(name: str, config: Any, stored: dict[str, Streamed], *, random: bo
                 return hf.build_empty(_model_class(config), config, dtype or torch.float32)
         except Exception as error:  # a model's constructor checks its config with errors of many types
             raise ModelError(
-                f"No model can be built from the config.json of {name}: {_first_line(error)} "
+                f"No model can be built from the config.json of {name}: {first_line(error)}. "
                 "Mend it, or build the module yourself."
             ) from None
 
@@ -169,9 +169,5 @@ def _generation_config(name: str) -> Any:
         return GenerationConfig.from_pretrained(name)
     except (OSError, ValueError, TypeError) as error:
         raise ModelError(
-            f"The generation_config.json of {name} cannot be used: {_first_line(error)} Mend it or remove it."
+            f"The generation_config.json of {name} cannot be used: {first_line(error)}. Mend it or remove it."
         ) from None
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:") + "."

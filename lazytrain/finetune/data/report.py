@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 _PLACES_SHOWN = 3
 
 
+def labelled(name: str, value: str) -> str:
+    """A line of the report's table, or one that is printed under it."""
+    return f"{name:<19}{value}"
+
+
 @dataclass
 class Report:
     """Counts for a whole source, before any split or packing. Tokens are counted after cutting."""
@@ -31,6 +36,10 @@ class Report:
     def shape(self) -> str:
         return ", ".join(self.shapes)
 
+    @property
+    def progress(self) -> str:
+        return f"Reading: {self.rows:,} rows, {self.tokens:,} tokens"
+
     def note_cut(self, place: str) -> None:
         self.rows_cut += 1
         self.first_cut = [*self.first_cut, place][:_PLACES_SHOWN]
@@ -53,7 +62,7 @@ class Report:
             "Rows cut": self._with_places(self.rows_cut, self.first_cut),
             "Rows left empty": self._with_places(self.rows_empty, self.first_empty),
         }
-        return "\n".join(f"{name:<19}{value}" for name, value in lines.items() if value)
+        return "\n".join(labelled(name, value) for name, value in lines.items() if value)
 
     def _with_places(self, count: int, places: list[str]) -> str:
         shown = [place.removeprefix(f"{self.source}, ") for place in places] + ["..."] * (count > len(places))

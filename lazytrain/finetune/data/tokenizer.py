@@ -4,6 +4,7 @@ import os
 from typing import Any, TypeAlias
 
 from lazytrain.errors import ModelError
+from lazytrain.models.checkpoint import first_line
 
 Tokenizer: TypeAlias = Any
 """A transformers tokenizer."""
@@ -18,8 +19,7 @@ def load_tokenizer(model: str) -> Tokenizer:
         tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=False)
     except Exception as error:
         # Missing and damaged files surface as anything from OSError to a bare Exception out of Rust.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ModelError(f"Cannot load a tokenizer for {model}: {cause}. {remedy}") from error
+        raise ModelError(f"Cannot load a tokenizer for {model}: {first_line(error)}. {remedy}") from error
     # Given only a config.json, transformers builds a tokenizer with an empty vocabulary.
     if not tokenizer.decode(tokenizer.encode("a 1", add_special_tokens=False), skip_special_tokens=True).strip():
         raise ModelError(f"{model} has no tokenizer files. {remedy}")
