@@ -78,10 +78,13 @@ def _flag(name: str, kind: Any, metavar: str, text: str) -> inspect.Parameter:
 
 
 def _pairs(items: list[str], example: str) -> dict[str, Any]:
-    pairs = [item.partition("=") for item in items]
-    if bad := next((name for name, equals, _ in pairs if not (name and equals)), None):
-        raise OptionError(f"{bad!r} has no value. Write it as in `{example}`.")
-    return {name.strip().replace("-", "_"): _value(text.strip()) for name, _, text in pairs}
+    pairs = {}
+    for item in items:
+        name, equals, text = (part.strip() for part in item.partition("="))
+        if not (name and equals):
+            raise OptionError(f"{item!r} has no {'value' if name else 'name'}. Write it as in `{example}`.")
+        pairs[name.replace("-", "_")] = _value(text)
+    return pairs
 
 
 def _value(text: str) -> Any:

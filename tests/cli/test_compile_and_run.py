@@ -85,6 +85,7 @@ def test_a_folder_runs_on_batches_of_the_plans_size(command, family):
         ("compile model.py", "\nbuild_model = dict", "must give a torch.nn.Module"),
         ("compile model.py --device-memory 1KiB", "", "Raise device_memory"),
         ("compile model.py --optimizer-option density", "", "has no value"),
+        ("compile model.py --optimizer-option =0.25", "", "'=0.25' has no name"),
         ("compile model.py -o model.py", "", "an input of this command"),
         ("compile model.py:Net -o model.py", "", "something else than a plan"),
         ("compile model.py --disk none", "", "not a size"),
