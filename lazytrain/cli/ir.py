@@ -12,6 +12,7 @@ import typer
 import lazytrain
 from lazytrain.cli.outputs import check_output
 from lazytrain.errors import OptionError
+from lazytrain.ir.base import LANES
 
 ir = typer.Typer(help="Read, compare and check plans.", no_args_is_help=True)
 
@@ -28,7 +29,7 @@ def show(
     ] = None,
     lane: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="List only a lane's ops: compute, upload, download, disk or host_update."),
+        typer.Option(metavar="NAME", help=f"List only a lane's ops: {', '.join(LANES)}."),
     ] = None,
     rank: Annotated[int, typer.Option(help="The rank to show.")] = 0,
     body: Annotated[
