@@ -71,7 +71,8 @@ class Columns(Subspace):
 
     def choose(self, basis: Tensor, gradient: Tensor, seed: int) -> None:
         # Drawn on the CPU, so that the place of the update makes no difference.
-        drawn = torch.randperm(self._choices, generator=torch.Generator().manual_seed(seed), dtype=basis.dtype)
+        generator = torch.Generator().manual_seed(seed)
+        drawn = torch.randperm(self._choices, generator=generator, dtype=basis.dtype, device="cpu")
         basis.copy_(drawn[: self.size].sort().values)
 
     def down(self, basis: Tensor, gradient: Tensor) -> Tensor:
@@ -147,10 +148,8 @@ class SingularVectors(Subspace):
 
 class RandomVectors(SingularVectors):
     def choose(self, basis: Tensor, gradient: Tensor, seed: int) -> None:
-        shape = (min(self.height, self.width), self.size)
-        vectors = torch.linalg.qr(
-            torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=basis.dtype)
-        ).Q
+        shape, generator = (min(self.height, self.width), self.size), torch.Generator().manual_seed(seed)
+        vectors = torch.linalg.qr(torch.randn(shape, generator=generator, dtype=basis.dtype, device="cpu")).Q
         basis.copy_(vectors.T if self._on_right else vectors)
 
     def _choosing_flops(self) -> float:

@@ -8,7 +8,7 @@ from lazytrain.ir.slots import homes_bytes, homes_of
 from lazytrain.optim import make_method
 from lazytrain.optim.adamw import AdamWRule
 from lazytrain.optim.method import Trainable, derived_seed
-from lazytrain.optim.subspaces import Columns
+from lazytrain.optim.subspaces import Columns, Entries, RandomVectors
 from tests.support import scripted
 
 GAP, LR, DECAY, BETAS, EPS = 3, 0.01, 0.1, (0.9, 0.999), 1e-3
@@ -80,6 +80,16 @@ def test_each_projection_follows_the_formulas(device, projection, numel):
     assert [size["a0"] for size in sizes] == [numel] * 3
     probe = gradients[0]["a0"].double()
     assert not torch.allclose(*(up(down(probe)) for down, up in (spaces[0]["a0"], spaces[1]["a0"])))
+
+
+@pytest.mark.parametrize("kind", [Columns, Entries, RandomVectors])
+def test_a_subspace_is_drawn_on_the_cpu_whatever_the_default_device(kind):
+    subspace, gradient = kind(6, 5, 3), torch.ones(6, 5)
+    expected, actual = torch.zeros(2, *subspace.basis.shape, dtype=subspace.basis.dtype)
+    subspace.choose(expected, gradient, 7)
+    with torch.device("meta"):
+        subspace.choose(actual, gradient, 7)
+    assert torch.equal(actual, expected)
 
 
 def test_blocks_take_turns_in_the_same_slots(device):
