@@ -28,7 +28,7 @@ def named(hardware: object) -> Hardware:
         return hardware
     if isinstance(hardware, str) and hardware.lower() in PRESETS:
         return PRESETS[hardware.lower()]
-    if isinstance(hardware, str | os.PathLike) and Path(hardware).exists():
+    if isinstance(hardware, str | os.PathLike) and os.path.exists(hardware):
         return Hardware.load(Path(hardware))
     raise OptionError(
         f"hardware={hardware!r} is neither a preset ({', '.join(PRESETS)}) nor a file from `lazytrain profile`."

@@ -25,9 +25,10 @@ def test_the_papers_machine_has_the_papers_rates():
     assert preset.sources["bf16_flops"].startswith("calibrated")
 
 
-def test_an_unknown_name_lists_the_presets():
+@pytest.mark.parametrize("name", ["h900", "h" * 300], ids=["unknown", "no path at all"])
+def test_an_unknown_name_lists_the_presets(name):
     with pytest.raises(OptionError, match="h800, h100, rtx3090, rtx4090"):
-        profiles.named("h900")
+        profiles.named(name)
 
 
 def test_profile_writes_what_it_measures_and_leaves_no_scratch(tmp_path):
