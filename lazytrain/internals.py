@@ -47,6 +47,11 @@ def packed_by(node: Any, name: str) -> object:
     return getattr(node, f"_raw_saved_{name}").data
 
 
+def norm_order(node: Any) -> float:
+    """That of the autograd node of a vector norm."""
+    return node._saved_ord
+
+
 def storage_key(storage: UntypedStorage) -> int:
     return storage._cdata
 

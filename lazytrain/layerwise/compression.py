@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, UntypedStorage
 
-from lazytrain.internals import packed_by, tree_leaves
+from lazytrain.internals import norm_order, packed_by, tree_leaves
 from lazytrain.ir.ops import Mode
 from lazytrain.ir.options import Compression
 from lazytrain.layerwise import codecs
@@ -27,6 +27,20 @@ Need = Literal["shape", "sign", "flags", "mask", "short index", "index", "rectif
 
 _LEAST_NUMEL = 1024
 _POOLS = {"MaxPool2DWithIndicesBackward0": 2, "MaxPool3DWithIndicesBackward0": 3}
+# What these nodes save is never rounded.
+_FRAGILE = {
+    # Backward finds the elements that equal the result, and divides by their number.
+    **dict.fromkeys(("AmaxBackward0", "AminBackward0", "MaxBackward1", "MinBackward1"), ("self", "result")),
+    **dict.fromkeys(("MedianBackward0", "NanmedianBackward0"), ("self", "result")),
+    "AminmaxBackward0": ("self", "min", "max"),
+    "ScatterReduceBackward0": ("self", "src", "result"),
+    "IndexReduceBackward0": ("self", "source", "result"),
+    # Backward takes the exponential of scores, among which one that is masked would set the scale of a whole block.
+    "LogSoftmaxBackward0": ("result",),
+    **dict.fromkeys(("LogsumexpBackward0", "LogcumsumexpBackward0"), ("self", "result")),
+    **dict.fromkeys(("LogaddexpBackward0", "Logaddexp2Backward0"), ("self", "other")),
+    "ScaledDotProductEfficientAttentionBackward0": ("attn_bias",),
+}
 _LOSSLESS: dict[Need, Codec] = {
     "shape": codecs.NOTHING,
     "sign": codecs.SIGNS,
@@ -132,8 +146,10 @@ def _needs_of(node: Any) -> Iterator[tuple[object, Need]]:
         )
     elif name == "MulBackward0":
         yield packed_by(node, "other"), "mask"
-    elif name == "LogSoftmaxBackward0":  # backward takes its exponential
-        yield packed_by(node, "result"), "exact"
+    elif name == "LinalgVectorNormBackward0" and math.isinf(norm_order(node)):  # a maximum or a minimum
+        yield from ((packed_by(node, saved), "exact") for saved in ("self", "result"))
+    else:
+        yield from ((packed_by(node, saved), "exact") for saved in _FRAGILE.get(name, ()))
 
 
 class Encoded:

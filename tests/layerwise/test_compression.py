@@ -130,23 +130,65 @@ def test_the_planner_compresses_only_where_it_must(device):
     assert "compressed" in modes_of(plan)
 
 
+def one_step(model, batch, compression, loss_fn=None):
+    """The plan, the loss, and the change in all weights, which is the gradient."""
+    before = model.state_dict()
+    options = {"activations": "keep", "micro_batches": 1, "optimizer": "sgd", "hardware": plans.hardware("cpu")}
+    plan = lazytrain.compile(model, batch, loss_fn=loss_fn, compress_activations=compression, **options)
+    with lazytrain.runtime.execute(plan, copy.deepcopy(model), lr=1.0, weight_decay=0, loss_fn=loss_fn) as run:
+        loss, after = run.step(batch).loss, run.state_dict()
+    return plan, loss, torch.cat([(after[key] - before[key]).view(-1) for key in before])
+
+
 @pytest.mark.parametrize(("name", "share", "error"), [("bf16", 0.6, 2**-8), ("8bit", 0.4, 2**-5)])
 def test_a_lossy_code_leaves_the_loss_alone_and_the_gradient_near(name, share, error):
     """Each error is a few times that of one rounding to the code."""
     model, batches, _ = zoo.build("llama", hidden_size=128, intermediate_size=256, head_dim=32)
-    before = copy.deepcopy(model.state_dict())
-    options = {"activations": "keep", "micro_batches": 1, "optimizer": "sgd", "hardware": plans.hardware("cpu")}
-    found = []
-    for compression in ("lossless", name):
-        plan = lazytrain.compile(model, batches[0], compress_activations=compression, **options)
-        with lazytrain.runtime.execute(plan, copy.deepcopy(model), lr=1.0, weight_decay=0) as run:
-            loss, after = run.step(batches[0]).loss, run.state_dict()
-        found.append((plan, loss, torch.cat([(after[key] - before[key]).view(-1) for key in before])))
-    (exact_plan, exact_loss, exact_step), (plan, loss, step) = found
+    exact_plan, exact_loss, exact_step = one_step(model, batches[0], "lossless")
+    plan, loss, step = one_step(model, batches[0], name)
     assert set(modes_of(exact_plan)) == {"keep"}
     assert saved_bytes(plan) < share * saved_bytes(exact_plan)
     assert loss == exact_loss
     assert 0 < (step - exact_step).norm() < error * exact_step.norm()
+
+
+def masked(scores):
+    return scores.masked_fill(torch.arange(scores.shape[1]) % 8 == 7, -torch.inf)
+
+
+SEGMENTS = torch.arange(64) // 16
+# Their backward finds an element by its value, or takes the exponential of scores that a mask has made infinite.
+FRAGILE = {
+    "amax": lambda x: x.amax(1, keepdim=True),
+    "amin": lambda x: x.amin(1, keepdim=True),
+    "aminmax": lambda x: torch.sub(*x.aminmax(dim=1, keepdim=True)),
+    "max": lambda x: (x - 1).max(),
+    "min": lambda x: (x + 1).min(),
+    "median": torch.median,
+    "nanmedian": torch.nanmedian,
+    "max_norm": lambda x: x.norm(torch.inf, 1, keepdim=True),
+    "scatter_reduce": lambda x: x.new_zeros(4, 32).scatter_reduce(0, SEGMENTS[:, None].expand_as(x), x, "amax").sum(0),
+    "index_reduce": lambda x: x.new_zeros(4, 32).index_reduce(0, SEGMENTS, x, "amax").sum(0),
+    "logsumexp": lambda x: masked(x).logsumexp(1, keepdim=True),
+    "logcumsumexp": lambda x: masked(x).logcumsumexp(1),
+    "logaddexp": lambda x: torch.logaddexp(masked(x), -x),
+    "logaddexp2": lambda x: torch.logaddexp2(-x, masked(x)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("name", FRAGILE)
+def test_a_lossy_code_spares_what_rounding_would_ruin(name):
+    class Fragile(nn.Linear):
+        def forward(self, x):
+            return (x + FRAGILE[name](super().forward(x)) / 4).sin().sin()
+
+    torch.manual_seed(0)
+    model, batch = nn.Sequential(Fragile(32, 32), Fragile(32, 32)), {"x": torch.randn(64, 32)}
+    batch["y"] = torch.full((64, 32), 2.0)  # so that the gradient of a single median is no sum that cancels
+    (_, _, exact_step), (plan, _, step) = (one_step(model, batch, c, zoo.squared_error) for c in ("none", "8bit"))
+    assert "compressed" in modes_of(plan)
+    assert (step - exact_step).norm() < 2**-4 * exact_step.norm()
 
 
 def test_the_verifier_wants_a_decode_for_each_encoding_and_for_nothing_else():
