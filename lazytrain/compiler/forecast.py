@@ -7,6 +7,7 @@ from typing import Any
 from lazytrain.compiler.largest import MOST_ROWS, largest_batch
 from lazytrain.compiler.options import BUDGET_OPTIONS, Request
 from lazytrain.compiler.pipeline import Compiler
+from lazytrain.compiler.tuning import AS_FAST, has_room_to_spare
 from lazytrain.errors import DoesNotFit, LazyTrainError
 from lazytrain.ir.base import Tier
 from lazytrain.ir.options import Precision
@@ -15,8 +16,6 @@ from lazytrain.ir.text import ranks_words, summary
 from lazytrain.sizes import MIB, format_size, round_up
 
 _DAY_SECONDS = 24 * 3600
-# Smaller gains are within the solver's gap and the rounding of its answer to ops.
-_HELPS = 1.02
 _LEANER_PRECISION: dict[Precision, Precision] = {"fp32": "bf16", "bf16": "bf16-lean"}
 _LEANER_OPTIMIZER = {"adamw": "adamw8bit", "hybrid8bit": "adamw8bit"}
 
@@ -77,11 +76,7 @@ def _speed(plan: Plan, num_tokens: int | None) -> dict[str, Any]:
 def _changes(request: Request, plan: Plan | None, needs: Mapping[str, int]) -> Iterator[Change]:
     options, hardware = request.options, request.hardware
     ram: Tier = "device" if options.device == "cpu" else "host"
-    moves = plan is None or any(
-        op.kind in ("transfer", "recompute") and op.lane != "network"
-        for p in plan.programs
-        for op in p.body("step").ops
-    )
+    moves = plan is None or not has_room_to_spare(plan.programs)
     if moves:
         size = round_up(max(2 * request.budgets[ram], needs.get(ram, 0), MIB), MIB)
         yield Change(f"more RAM ({BUDGET_OPTIONS[ram]}={format_size(size)})", {BUDGET_OPTIONS[ram]: size})
@@ -105,6 +100,6 @@ def _outcomes(
             seconds = compiler.plan({**options, **change.options}).step_seconds
         except LazyTrainError:  # it does not fit, or the model cannot be trained that way
             continue
-        if before is None or before > _HELPS * seconds:
+        if before is None or before > AS_FAST * seconds:
             outcomes.append({"change": change.words, "step_seconds": seconds, "speedup": before and before / seconds})
     return sorted(outcomes, key=lambda outcome: outcome["step_seconds"])

@@ -1,15 +1,16 @@
 """Settles the optimizer's options that were left to the compiler, by planning with each value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from lazytrain.compiler.options import Request
 from lazytrain.compiler.search import Outcome
 from lazytrain.errors import DoesNotFit
+from lazytrain.ir.plan import Program
 from lazytrain.optim import METHODS
 
 # The solver's gap and the rounding of its answer to ops make smaller differences noise.
-_AS_FAST = 1.02
+AS_FAST = 1.02
 
 
 def tuned(request: Request, best: Callable[[Request], Outcome]) -> tuple[Request, Outcome]:
@@ -27,12 +28,13 @@ def tuned(request: Request, best: Callable[[Request], Outcome]) -> tuple[Request
             if not found and value == tunable[name][-1]:
                 raise
         # The later values only save memory.
-        if found and _has_room_to_spare(found[-1][1]):
+        if found and has_room_to_spare(found[-1][1].programs):
             break
     fastest = min(outcome.seconds for _, outcome in found)
-    return next(pair for pair in found if pair[1].seconds <= _AS_FAST * fastest)
+    return next(pair for pair in found if pair[1].seconds <= AS_FAST * fastest)
 
 
-def _has_room_to_spare(outcome: Outcome) -> bool:
-    ops = (op for program in outcome.programs for op in program.body("step").ops)
+def has_room_to_spare(programs: Iterable[Program]) -> bool:
+    """Whether a step moves nothing between tiers and recomputes nothing, so that more memory would not help."""
+    ops = (op for program in programs for op in program.body("step").ops)
     return all(op.kind in ("compute", "evict") or op.lane == "network" for op in ops)
