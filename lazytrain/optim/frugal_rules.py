@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lazytrain.ir.base import Device
 from lazytrain.optim.piece import Piece
-from lazytrain.optim.projected import InSubspace
+from lazytrain.optim.projected import InSubspace, update_moments
 from lazytrain.optim.rule import Hyperparameters, Rule
 
 
@@ -62,8 +62,7 @@ class Split(InSubspace):
 def _adam(gradient: Tensor, first: Tensor, second: Tensor, step: int, settings: Hyperparameters) -> Tensor:
     """Adam's direction, in the gradient's place."""
     beta1, beta2 = settings.betas
-    first.lerp_(gradient, 1 - beta1)
-    second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    update_moments(gradient, first, second, settings)
     denominator = torch.sqrt(second, out=gradient).div_((1 - beta2**step) ** 0.5).add_(settings.eps)
     return torch.div(first, denominator, out=gradient).div_(1 - beta1**step)
 

@@ -13,7 +13,7 @@ from lazytrain.ir.base import Device
 from lazytrain.optim.adamw import AdamWRule
 from lazytrain.optim.method import Factor, Method, MethodOptions, Positive, Trainable
 from lazytrain.optim.piece import Piece
-from lazytrain.optim.projected import InSubspace
+from lazytrain.optim.projected import InSubspace, update_moments
 from lazytrain.optim.rule import Hyperparameters, Row, Rule
 from lazytrain.optim.subspaces import SingularVectors
 
@@ -60,9 +60,7 @@ class _Unprojected(Rule):
 
 def _direction(gradient: Tensor, first: Tensor, second: Tensor, settings: Hyperparameters) -> Tensor:
     """It takes the gradient's place."""
-    beta1, beta2 = settings.betas
-    first.lerp_(gradient, 1 - beta1)
-    second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    update_moments(gradient, first, second, settings)
     return torch.div(first, torch.sqrt(second, out=gradient).add_(settings.eps), out=gradient)
 
 

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from lazytrain.ir.base import Device
 from lazytrain.optim.piece import Piece
 from lazytrain.optim.rule import Hyperparameters, Row, Rule
@@ -30,3 +32,9 @@ class InSubspace(Rule):
 
     @abstractmethod
     def _step(self, piece: Piece, settings: Hyperparameters) -> None: ...
+
+
+def update_moments(gradient: Tensor, first: Tensor, second: Tensor, settings: Hyperparameters) -> None:
+    beta1, beta2 = settings.betas
+    first.lerp_(gradient, 1 - beta1)
+    second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
