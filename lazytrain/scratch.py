@@ -47,9 +47,10 @@ class ScratchFile:
             raise StorageError(
                 f"Cannot reserve {format_size(nbytes)} of disk space in {folder}: {error.strerror}. {remedy}"
             ) from None
-        self.direct = self._go_direct()
+        self._go_direct()
 
-    def _go_direct(self) -> bool:
+    def _go_direct(self) -> None:
+        """Where the file system refuses that, the page cache stays in between."""
         descriptor = self._file.fileno()
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         try:
@@ -57,8 +58,6 @@ class ScratchFile:
             os.preadv(descriptor, [aligned_memory(PAGE_BYTES)], 0)
         except (OSError, AttributeError):
             fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
-            return False
-        return True
 
     def read(self, offset: int, memory: memoryview) -> None:
         """The offset, the address and the length must be whole pages."""
