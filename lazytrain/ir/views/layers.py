@@ -14,8 +14,9 @@ COLUMNS = ("Layers", "params", *DECISIONS, "saved", "compute", "recompute", "wai
 WORD_COLUMNS = (0, *range(2, 2 + len(DECISIONS)))
 LEGEND = (
     "Figures are sums over a row's layers. Weights, gradients and optimizer state name the tier where they rest;",
-    "held weights stay on the device from forward to backward. Activations are all saved (keep), saved in part",
-    "(selective) or made again (recompute); @ says where they wait, and % in what share of the micro-batches.",
+    "held weights stay on the device from forward to backward. Activations are all saved (keep), saved in code",
+    "(compressed, sparse), saved in part (selective) or made again (recompute); @ says where they wait, and % in what",
+    "share of the micro-batches.",
 )
 
 _NAME_WIDTH = 24
