@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.optimizers.common import print_header, print_row
 from lazytrain.finetune.display import Display
 from lazytrain.finetune.plot import loss_plot
 from lazytrain.finetune.reader import Reader
@@ -121,11 +122,11 @@ def main() -> None:
     (given.output / "results.json").write_text(json.dumps({"losses": curves, "LazyTrain": ours, "PyTorch": plain}))
     plot = loss_plot({name: enumerate(curve, 1) for name, curve in curves.items()}, len(steps))
     (given.output / "losses.svg").write_text(plot)
-    print("| | Held-out loss | Exact match | Replies cut off |\n|---|---|---|---|")
+    print_header("", "Held-out loss", "Exact match", "Replies cut off")
     for when in ours:
         for name, row in (("LazyTrain", ours[when]), ("PyTorch", plain[when])):
             count = len(row["texts"])
-            print(f"| {name}, {when} | {row['loss']:.5f} | {row['correct']} of {count} | {row['unfinished']} |")
+            print_row(f"{name}, {when}", f"{row['loss']:.5f}", f"{row['correct']} of {count}", row["unfinished"])
     for when, row in ours.items():
         same = sum(a == b for a, b in zip(row["texts"], plain[when]["texts"], strict=True))
         print(f"Replies {when}: {same} identical. Peak of eval: {format_size(row['peak_bytes']['device'])}.")

@@ -4,6 +4,7 @@ import statistics
 import sys
 
 from benchmarks.jobs import SMOLLM2, Job, run_job
+from benchmarks.optimizers.common import print_header, print_row
 from lazytrain.sizes import MIB
 
 _GPT2, _T5, _WHISPER = "distilbert/distilgpt2", "google-t5/t5-small", "openai/whisper-tiny"
@@ -27,8 +28,7 @@ MIXES = [
 
 
 def main() -> int:
-    print("| Model | Batch | Budget, MiB | Predicted peak | Measured | Predicted step, s | Measured |")
-    print("|---" * 7 + "|")
+    print_header("Model", "Batch", "Budget, MiB", "Predicted peak", "Measured", "Predicted step, s", "Measured")
     time_errors, peak_errors, num_over = [], [], 0
     for model, rows, length, device, host in MIXES:
         options = {"device_memory": device, "host_memory": host}
@@ -41,7 +41,7 @@ def main() -> int:
         budgets = " + ".join(f"{size // MIB:,}" for tier in ("device", "host") if (size := result["budgets"][tier]))
         cells = [model.partition("/")[2], f"{rows} × {length}" if length else rows, budgets]
         cells += [f"{predicted / MIB:,.0f}", f"{measured / MIB:,.0f}", f"{result['predicted_seconds']:.2f}"]
-        print(f"| {' | '.join(map(str, cells))} | {seconds:.2f} |", flush=True)
+        print_row(*cells, f"{seconds:.2f}")
     print(f"\n{num_over} over budget. Peaks are off by at most {max(peak_errors):.1%}.")
     print(f"Step times are off by {statistics.median(time_errors):.1%} at the median, {max(time_errors):.1%} at most.")
     return int(num_over > 0)

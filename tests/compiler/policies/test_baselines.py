@@ -8,14 +8,11 @@ import lazytrain
 from lazytrain.errors import OptionError
 from tests.support import zoo
 from tests.support.oracle import assert_same, assert_trains_equal, train_plain, train_planned
-
-
-def step_ops(plan):
-    return plan.programs[0].body("step").ops
+from tests.support.plans import ops_of
 
 
 def rebuilt_from(plan):
-    return [plan.layers[op.layer].path for op in step_ops(plan) if getattr(op, "target", None) == "output"]
+    return [plan.layers[op.layer].path for op in ops_of(plan) if getattr(op, "target", None) == "output"]
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +27,13 @@ def test_megatrain_keeps_every_fourth_input(megatrain_plan):
 
 def test_megatrain_uploads_a_layer_up_to_three_times(megatrain_plan):
     uploads = Counter(
-        op.reads[0].buffer for op in step_ops(megatrain_plan) if op.kind == "transfer" and op.lane == "upload"
+        op.reads[0].buffer for op in ops_of(megatrain_plan) if op.kind == "transfer" and op.lane == "upload"
     )
     assert [uploads[f"weights:model.layers.{number}:0"] for number in range(6)] == [3, 3, 3, 2, 3, 2]
 
 
 def test_megatrain_updates_on_the_host_after_the_clip(megatrain_plan):
-    work = [op for op in step_ops(megatrain_plan) if op.kind == "compute"]
+    work = [op for op in ops_of(megatrain_plan) if op.kind == "compute"]
     clip = next(index for index, op in enumerate(work) if op.action == "clip")
     assert {(op.action, op.lane) for op in work[clip + 1 :]} == {("update", "host_update")}
     assert "update" not in {op.action for op in work[:clip]}
