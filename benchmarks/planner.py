@@ -11,9 +11,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import GptOssConfig, Qwen2Config, Qwen3Config
+from transformers import GptOssConfig, PreTrainedConfig, Qwen2Config, Qwen3Config
 
 import lazytrain
 from lazytrain.compiler.largest import MOST_ROWS, largest_batch
@@ -35,13 +36,15 @@ H800_PUBLISHED = {
 RTX3090_PUBLISHED = {"3B": (7, 8), "7B": (5, 6), "14B": (3, 4), "27B": (1, 2)}
 
 
-def qwen2(hidden, intermediate, layers, heads, key_value_heads, vocabulary, **others):
+def qwen2(
+    hidden: int, intermediate: int, layers: int, heads: int, key_value_heads: int, vocabulary: int, **others: Any
+) -> Qwen2Config:
     sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_value_heads, "vocab_size": vocabulary}
     return Qwen2Config(**sizes, **others, dtype="bfloat16", architectures=["Qwen2ForCausalLM"])
 
 
-def dense_27b(layers=64):
+def dense_27b(layers: int = 64) -> Qwen3Config:
     """A dense stand-in with the sizes of the paper's 27B. It has 24.4B parameters."""
     sizes = {"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256}
@@ -56,7 +59,7 @@ CONFIGS = {
 }
 
 
-def compiler_for(config, rows):
+def compiler_for(config: PreTrainedConfig, rows: int) -> Compiler:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         model = lazytrain.load(folder)
@@ -64,14 +67,14 @@ def compiler_for(config, rows):
     return Compiler(model, {"input_ids": tokens, "labels": tokens})
 
 
-def plans_of(compiler, **options):
+def plans_of(compiler: Compiler, **options: Any) -> list[lazytrain.Plan]:
     plans = [compiler.plan({"precision": "bf16-lean", "policy": policy, **options}) for policy in POLICIES]
     for plan in plans:
         verify(plan)
     return plans
 
 
-def timing_cells(plans):
+def timing_cells(plans: list[lazytrain.Plan]) -> list[str]:
     megatrain, paper, ours = (plan.step_seconds for plan in plans)
     seconds = [f"{value:.2f}" for value in (megatrain, paper, ours)]
     return [*seconds, f"{megatrain / ours:.3f}", f"{paper / ours:.3f}", f"{plans[-1].solver.gap or 0:.2%}"]
@@ -80,7 +83,7 @@ def timing_cells(plans):
 TIMING_HEADS = ["megatrain s", "paper s", "ours s", "x megatrain", "x paper", "gap"]
 
 
-def h800_table():
+def h800_table() -> list[list[str]]:
     rows = [["H800", "batch", "published TFLOPS", "modelled TFLOPS", *TIMING_HEADS]]
     for (name, batch), published in H800_PUBLISHED.items():
         plans = plans_of(compiler_for(CONFIGS[name], batch), hardware="h800")
@@ -91,7 +94,7 @@ def h800_table():
     return rows
 
 
-def rtx3090_table():
+def rtx3090_table() -> list[list[str]]:
     """The baselines' largest batches are whole, as in the paper. Step times are at the batch that the paper reached."""
     rows = [["RTX 3090", "published largest", "modelled largest", "batch", *TIMING_HEADS]]
     machine = {"hardware": "rtx3090", "host_memory": "400GB", "precision": "bf16-lean"}
@@ -106,13 +109,13 @@ def rtx3090_table():
     return rows
 
 
-def print_tables():
+def print_tables() -> None:
     print("Published figures are MegaTrain / LazyTrain. All others are modelled, as megatrain / paper / ours.")
     for make in (h800_table, rtx3090_table):
         print("", *table(make()), sep="\n", flush=True)
 
 
-def compile_row(name, config, batch, host_memory):
+def compile_row(name: str, config: PreTrainedConfig, batch: int, host_memory: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         path = Path(folder) / "plan.ltp"
@@ -130,7 +133,7 @@ def compile_row(name, config, batch, host_memory):
     return [name, str(batch), *cost, f"{plan.solver.gap:.2%}", f"{plan.step_seconds:.2f}", *peaks]
 
 
-def print_compile_costs():
+def print_compile_costs() -> None:
     cases = [("27B", dense_27b(), batch, "400GB") for batch in (72, 16)]
     cases += [(f"{layers} layers", dense_27b(layers), 16, f"{layers * 400 // 64}GB") for layers in (200, 640)]
     cases += [("GPT-OSS-120B", GptOssConfig(dtype="bfloat16", architectures=["GptOssForCausalLM"]), 16, "360GB")]

@@ -1,8 +1,12 @@
 """Shrinks any transformers config to a few small layers, by the names of its fields and never by the model's."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from transformers import PreTrainedConfig
+
+Sizes = Mapping[str, int | None]  # by a pattern of fields' names; None leaves a field alone
 
 NUM_LAYERS = 4
 
@@ -39,13 +43,13 @@ VARIANTS = (
 )
 
 
-def shrunk(config_class, variant, vocabulary):
+def shrunk(config_class: type[PreTrainedConfig], variant: Sizes, vocabulary: int) -> PreTrainedConfig:
     sizes = {r"(\w+_)?vocab(_size)?(_per_layer_input)?": vocabulary, **variant}
     sizes |= {pattern: size for pattern, size in _SIZES.items() if pattern not in sizes}
     return config_class(**_changes(config_class(), sizes))
 
 
-def _changes(default, sizes):
+def _changes(default: PreTrainedConfig, sizes: Sizes) -> dict[str, Any]:
     fields = {name: value for name, value in vars(default).items() if not name.startswith("_")}
     changes = {}
     for name, value in fields.items():
@@ -62,12 +66,14 @@ def _changes(default, sizes):
     return changes | ({"is_decoder": True} if "is_decoder" in fields else {})
 
 
-def _is_a_size(name, value):
+def _is_a_size(name: str, value: object) -> bool:
     """Zero switches a part off, and so does None, except where it is a size that has no default."""
-    return re.search(r"experts|heads$|head_dim|vocab", name) if value is None else type(value) is int and value > 0
+    if value is None:
+        return bool(re.search(r"experts|heads$|head_dim|vocab", name))
+    return type(value) is int and value > 0
 
 
-def _per_layer_lists(default, fields, changes):
+def _per_layer_lists(default: PreTrainedConfig, fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Keep one layer of each kind, so that a hybrid model stays one."""
     before = getattr(default, "num_hidden_layers", None)
     lists = {name: value for name, value in fields.items() if isinstance(value, list | tuple) and len(value) == before}

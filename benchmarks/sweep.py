@@ -18,15 +18,19 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import highspy
 import torch
 import transformers
+from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import lazytrain
 from benchmarks.small_configs import VARIANTS, shrunk
+from lazytrain.layerwise.batches import Batch
 from tests.support import oracle, zoo
 
 PINS = (
@@ -42,7 +46,7 @@ MOST_BYTES = 4 << 30
 MOST_CPU_SECONDS = 90
 
 
-def small_model(model_type, batches, vocabulary):
+def small_model(model_type: str, batches: Sequence[Batch], vocabulary: int) -> tuple[nn.Module, Any, Tensor]:
     """The first shrunk model that plain PyTorch trains, with its results. Raises the first error if there is none."""
     errors = []
     for variant in VARIANTS:
@@ -63,7 +67,7 @@ def small_model(model_type, batches, vocabulary):
     raise errors[0]
 
 
-def train_plain(model, batches, fused=False):
+def train_plain(model: nn.Module, batches: Sequence[Batch], fused: bool = False) -> Any:
     """As a user would call it, or else without the cache, which breaks training for some types."""
     try:
         return oracle.train_plain(copy.deepcopy(model), batches, fused=fused)
@@ -71,11 +75,11 @@ def train_plain(model, batches, fused=False):
         return oracle.train_plain(copy.deepcopy(model), batches, fused=fused, loss_fn=without_cache)
 
 
-def without_cache(model, batch):
+def without_cache(model: nn.Module, batch: Batch) -> Any:
     return model(**batch, use_cache=False)
 
 
-def amplifies_rounding(model, batches, expected):
+def amplifies_rounding(model: nn.Module, batches: Sequence[Batch], expected: Any) -> bool:
     """Whether plain PyTorch fails the comparison with itself once the last bit of its weights is changed."""
     model = copy.deepcopy(model)
     for weight in model.parameters():
@@ -87,7 +91,7 @@ def amplifies_rounding(model, batches, expected):
     return False
 
 
-def outcome_of(model_type, pins, vocabulary=LARGE_VOCABULARY):
+def outcome_of(model_type: str, pins: Sequence[dict[str, str]], vocabulary: int = LARGE_VOCABULARY) -> tuple[str, str]:
     batches = zoo.token_batches(vocabulary)
     try:
         model, expected, generator = small_model(model_type, batches, vocabulary)
@@ -111,8 +115,8 @@ def outcome_of(model_type, pins, vocabulary=LARGE_VOCABULARY):
     return "equal", "" if vocabulary == LARGE_VOCABULARY else "with a small vocabulary and fused AdamW"
 
 
-def in_a_fork(model_type, pins):
-    def work():
+def in_a_fork(model_type: str, pins: Sequence[dict[str, str]]) -> tuple[str, str]:
+    def work() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
         resource.setrlimit(resource.RLIMIT_CPU, (MOST_CPU_SECONDS, MOST_CPU_SECONDS))
         sender.send(outcome_of(model_type, pins))
@@ -129,7 +133,7 @@ def in_a_fork(model_type, pins):
         process.join()
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("--failed", action="store_true")
