@@ -87,7 +87,7 @@ class Shared:
 
 
 class Stash:
-    """Lays out what one forward op saves. Without a room it only counts the bytes."""
+    """Lays out what one forward op saves. A trace, which has no room, only counts the bytes."""
 
     def __init__(self, shared: Shared, device: torch.device) -> None:
         self._shared, self._device = shared, device

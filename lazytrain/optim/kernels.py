@@ -48,7 +48,7 @@ def _extension() -> Any:
     except ImportError:
         _LOG.warning(
             "8-bit updates on the host use the torch kernel, because the C kernel was not built. "
-            "That is about ten times as fast: install LazyTrain again on a machine with a C compiler."
+            "The C kernel is several times as fast: install LazyTrain again on a machine with a C compiler."
         )
         return None
     _LOG.info("8-bit updates on the host use the C kernel.")

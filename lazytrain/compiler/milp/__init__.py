@@ -1,1 +1,1 @@
-"""The MILP behind `policy="optimal"`."""
+"""The MILPs: ours, behind `policy="optimal"`, and the LazyTrain paper's in `boundaries`."""
