@@ -1,12 +1,17 @@
 """The collectives of split layers are ops on the network lane: planned, timed, verified and run there."""
 
 import logging
+from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import lazytrain
 from lazytrain.compiler.capture import twins
+from lazytrain.compiler.lowering.drafts import Draft
+from lazytrain.compiler.lowering.overlap import overlap
 from lazytrain.ir.analysis import timing
 from lazytrain.ir.analysis.schedule import Schedule
 from lazytrain.ir.base import LANES
@@ -15,24 +20,23 @@ from lazytrain.ir.simulate import simulate
 from lazytrain.ir.verify import violations
 from tests.support import oracle, zoo
 from tests.support.blocks import Block, Stack
-from tests.support.ranks import case_of, on_ranks, with_ops
+from tests.support.plans import ops_of, with_ops
+from tests.support.ranks import case_of, on_ranks
 
 PAIRS = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 
 
 @cache
-def llama(axis="tp", **options):
+def llama(axis):
     model, data, _ = zoo.build("llama", num_hidden_layers=4)
-    return lazytrain.compile(model, data[0], hardware="h100", parallel={axis: 2}, activations="recompute", **options)
-
-
-def step_ops(plan):
-    return list(plan.programs[0].body("step").ops)
+    return lazytrain.compile(
+        model, data[0], hardware="h100", parallel={axis: 2}, activations="recompute", precision="fp32"
+    )
 
 
 def test_a_block_has_megatrons_two_sums_each_way_and_a_recompute_stops_after_the_first():
-    plan = llama(precision="fp32")
-    within, hidden_bytes = inner_ops(step_ops(plan)), 4 * plan.batch["input_ids"].numel * plan.parameters[0].shape[1]
+    plan = llama("tp")
+    within, hidden_bytes = inner_ops(ops_of(plan)), 4 * plan.batch["input_ids"].numel * plan.parameters[0].shape[1]
     assert len(within) == 3 * 4
     for verb, count in (("forward", 2), ("recompute", 1), ("backward", 2)):
         found = [(op.lane, e.action, e.axes, e.sent_bytes) for op, e in within[f"{verb}:model.layers.2:0"]]
@@ -41,10 +45,11 @@ def test_a_block_has_megatrons_two_sums_each_way_and_a_recompute_stops_after_the
 
 @pytest.mark.parametrize("axis", ["tp", "sp"])
 def test_a_block_that_a_trace_only_imitates_has_the_same_collectives(axis, monkeypatch):
+    expected, imitate = [layer.collectives for layer in llama(axis).layers], twins.Twin.imitate
     monkeypatch.setattr(twins, "MOST_KERNELS_IN_FULL", 0)
-    imitated = llama.__wrapped__(axis)
-    monkeypatch.setattr(twins, "MOST_KERNELS_IN_FULL", 1 << 30)
-    assert [a.collectives for a in imitated.layers] == [a.collectives for a in llama.__wrapped__(axis).layers]
+    with mock.patch.object(twins.Twin, "imitate", autospec=True, side_effect=imitate) as imitations:
+        assert [layer.collectives for layer in llama.__wrapped__(axis).layers] == expected
+    assert imitations.called
 
 
 def test_a_pass_stops_for_its_collectives_and_they_wait_for_the_lane():
@@ -63,8 +68,18 @@ def test_a_pass_stops_for_its_collectives_and_they_wait_for_the_lane():
     assert (timeline.starts, timeline.ends) == ((0, 0, 3, 8, 12), (12, 3, 4, 10, 13))
 
 
+def test_a_long_exchange_waits_for_a_gap_between_collectives_that_it_fits():
+    def draft(name, lane, seconds, **details):
+        return Draft(Transfer, name, 0, lane, None, seconds=seconds, details=details)
+
+    inner = [draft(at, "network", 0.1, exchange=SimpleNamespace(progress=at)) for at in (0.1, 0.2, 1.0)]
+    drafts = [draft("prefetch", "network", 5), replace(draft("pass", "compute", 10), inner=tuple(inner)), *inner]
+    order = overlap(drafts, [set() for _ in drafts], "cuda")
+    assert [drafts[position].id for position, _ in order] == ["pass", 0.1, 0.2, "prefetch", 1.0]
+
+
 def test_the_wait_for_them_is_booked_on_the_network():
-    schedule = Schedule(plan := llama("sp", state_home="device"))
+    schedule = Schedule(plan := llama("sp"))
     own = sum(op.seconds for inner in inner_ops(schedule.ops).values() for op, _ in inner)
     assert sum(timing.device_seconds(schedule).values()) == pytest.approx(plan.step_seconds)
     assert timing.traffic(schedule)["layers", "ranks"].seconds == pytest.approx(own)
@@ -89,27 +104,27 @@ def changed(op, **details):
     ],
 )
 def test_the_verifier_refuses_a_collective_that_is_not_the_layers(edit, words):
-    ops = step_ops(plan := llama(precision="fp32"))
+    ops = ops_of(plan := llama("tp"))
     at = ops.index(inner_ops(ops)["forward:model.layers.1:0"][1][0])
-    assert any(words in problem for problem in violations(with_ops(plan, 0, ops[:at] + edit(ops[at]) + ops[at + 1 :])))
+    assert any(words in problem for problem in violations(with_ops(plan, ops[:at] + edit(ops[at]) + ops[at + 1 :])))
 
 
 def test_the_verifier_refuses_a_collective_that_is_listed_after_the_next_pass():
-    ops = step_ops(plan := llama(precision="fp32"))
+    ops = ops_of(plan := llama("tp"))
     late = inner_ops(ops)["forward:model.layers.1:0"][1][0]
     ops.remove(late)
     ops.insert([op.id for op in ops].index("forward:model.layers.2:0") + 1, late)
-    assert "cannot end" in violations(with_ops(plan, 0, ops))[0]
+    assert "cannot end" in violations(with_ops(plan, ops))[0]
 
 
 def test_the_verifier_finds_a_deadlock_through_a_pass_that_waits_for_the_lane():
     """The first stage would wait for a gradient in the middle of the forward that the gradient comes from."""
     model, batch = Stack(depth=4), zoo.regression_batches(16, rows=[2])[0]
     options = {"parallel": {"pp": 2, "tp": 2}, "tp_plan": PAIRS, "micro_batches": 1}
-    ops = step_ops(plan := lazytrain.compile(model, batch, loss_fn=zoo.squared_error, hardware="h100", **options))
+    ops = ops_of(plan := lazytrain.compile(model, batch, loss_fn=zoo.squared_error, hardware="h100", **options))
     ops.remove(receive := next(op for op in ops if op.id.startswith("receive:gradients")))
     ops.insert(ops.index(inner_ops(ops)["forward:blocks.0:0"][0][0]), receive.model_copy(update={"after": ()}))
-    (problem,) = violations(with_ops(plan, 0, ops))
+    (problem,) = violations(with_ops(plan, ops))
     assert "wait for each other for ever" in problem
 
 
@@ -139,7 +154,7 @@ def test_a_step_makes_each_planned_collective_in_its_turn_and_inside_its_pass(bu
     for plan, executed, unused in on_ranks(4 if "zero" in options else 2, one_step, build, options):
         assert not unused
         for lane in LANES:
-            assert [d.op for d in executed if d.op.lane == lane] == [op for op in step_ops(plan) if op.lane == lane]
+            assert [d.op for d in executed if d.op.lane == lane] == [op for op in ops_of(plan) if op.lane == lane]
         spans = {done.op.id: done for done in executed}
         inner = [(spans[e.within], done) for done in executed if (e := exchange_of(done.op)) and e.within]
         assert len(inner) > 8

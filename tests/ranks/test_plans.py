@@ -18,7 +18,7 @@ from lazytrain.models.weights import tensor_source
 from tests.support import zoo
 from tests.support.blocks import Block, Stack, batches
 from tests.support.commands import lazytrain_command
-from tests.support.ranks import with_ops
+from tests.support.plans import with_ops
 
 
 def compiled(width=16, depth=4, rows=8, **options):
@@ -86,7 +86,7 @@ def test_the_verifier_misses_no_exchange_that_is_left_out(action):
             update={"after": tuple(w for a in op.after for w in (gone.after if a == gone.id else [a]))}
         )
 
-    assert violations(with_ops(combined(), 0, [bridged(op) for op in ops if op is not gone]))
+    assert violations(with_ops(combined(), [bridged(op) for op in ops if op is not gone]))
 
 
 def test_the_verifier_misses_no_wait_of_an_exchange_that_is_deleted():
@@ -97,7 +97,10 @@ def test_the_verifier_misses_no_wait_of_an_exchange_that_is_deleted():
     assert len(needed) > 10
     for op, wait in needed:
         changed = op.model_copy(update={"after": tuple(other for other in op.after if other != wait)})
-        assert violations(with_ops(combined(), 1, [changed if each is op else each for each in ops])), (op.id, wait)
+        assert violations(with_ops(combined(), [changed if each is op else each for each in ops], stage=1)), (
+            op.id,
+            wait,
+        )
 
 
 def test_the_verifier_finds_a_deadlock():
@@ -105,7 +108,7 @@ def test_the_verifier_finds_a_deadlock():
     ops = list(plan.programs[0].body("step").ops)
     receive = next(op for op in ops if op.id.startswith("receive:gradients"))
     ops.remove(receive)
-    (problem,) = violations(with_ops(plan, 0, [receive.model_copy(update={"after": ()}), *ops]))
+    (problem,) = violations(with_ops(plan, [receive.model_copy(update={"after": ()}), *ops]))
     assert "wait for each other for ever" in problem
     assert receive.id in problem
 

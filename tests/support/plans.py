@@ -62,17 +62,18 @@ def changed(record, **fields):
     return record.model_copy(update=fields)
 
 
-def with_program(plan, **fields):
-    return changed(plan, programs=(changed(plan.programs[0], **fields),))
+def with_program(plan, stage=0, **fields):
+    programs = (changed(program, **fields) if at == stage else program for at, program in enumerate(plan.programs))
+    return changed(plan, programs=tuple(programs))
 
 
 def ops_of(plan, kind="step"):
     return list(plan.programs[0].body(kind).ops)
 
 
-def with_ops(plan, ops, kind="step"):
-    bodies = (changed(body, ops=tuple(ops)) if body.kind == kind else body for body in plan.programs[0].bodies)
-    return with_program(plan, bodies=tuple(bodies))
+def with_ops(plan, ops, kind="step", stage=0):
+    bodies = (changed(body, ops=tuple(ops)) if body.kind == kind else body for body in plan.programs[stage].bodies)
+    return with_program(plan, stage, bodies=tuple(bodies))
 
 
 def with_op(plan, op, **fields):

@@ -78,13 +78,6 @@ def _work(rank, count, port, sender, function, arguments, keywords):
     time.sleep(_MOST_SECONDS)
 
 
-def with_ops(plan, stage, ops):
-    program = plan.programs[stage]
-    bodies = (program.bodies[0].model_copy(update={"ops": tuple(ops)}), *program.bodies[1:])
-    programs = [program.model_copy(update={"bodies": bodies}) if each is program else each for each in plan.programs]
-    return plan.model_copy(update={"programs": tuple(programs)})
-
-
 def case_of(name, **changes):
     """From the zoo. Batches of tokens have enough rows for any layout, and then too few."""
     case = zoo.build(name, **changes)

@@ -8,9 +8,9 @@ from lazytrain.compiler.drag import slowed_by_disk
 from lazytrain.compiler.lowering.addresses import Arena, home_offsets
 from lazytrain.compiler.lowering.drafts import Copy, Sequence, Slot
 from lazytrain.compiler.lowering.homes import Homes
-from lazytrain.compiler.lowering.lanes import dependencies, overlap
+from lazytrain.compiler.lowering.overlap import overlap
 from lazytrain.compiler.lowering.sequence import make_sequence
-from lazytrain.compiler.lowering.waits import fewest_waits
+from lazytrain.compiler.lowering.waits import dependencies, fewest_waits
 from lazytrain.compiler.problem import STATE_ROLES, Problem
 from lazytrain.ir.base import TIERS, Tier
 from lazytrain.ir.ops import WHOLE_OF, Buffer, Op, Region

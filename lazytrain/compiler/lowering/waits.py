@@ -1,6 +1,40 @@
-"""The last pass: the fewest waits that order all that must be ordered."""
+"""What each op depends on, and the last pass: the fewest waits that order all that must be ordered."""
 
-from lazytrain.ir.base import Lane
+from collections.abc import Mapping
+
+from lazytrain.compiler.lowering.drafts import Draft, Slot
+from lazytrain.ir.base import TIERS, Lane
+
+
+def dependencies(drafts: list[Draft], offsets: Mapping[Slot, int]) -> list[set[int]]:
+    """For each op, the earlier ones that write what it touches or read what it writes, by position."""
+    positions = {draft: position for position, draft in enumerate(drafts)}
+    copies = {copy for draft in drafts for copy in (*draft.reads, *draft.writes)}
+    edges = {
+        (TIERS.index(copy.slot.tier), offsets[copy.slot] + copy.start + extent)
+        for copy in copies
+        for extent in (0, copy.nbytes)
+    }
+    cell = {edge: number for number, edge in enumerate(sorted(edges))}
+    cells = {}
+    for copy in copies:
+        tier, start = TIERS.index(copy.slot.tier), offsets[copy.slot] + copy.start
+        cells[copy] = slice(cell[tier, start], cell[tier, start + copy.nbytes])
+    writer = [-1] * len(cell)
+    readers: list[tuple[int, ...]] = [()] * len(cell)
+    needs = []
+    for position, draft in enumerate(drafts):
+        needed = {positions[earlier] for earlier in draft.follows}
+        for span in (cells[copy] for copy in draft.reads):
+            needed.update(writer[span])
+            # Ops in a fixed order need only the latest among them remembered.
+            readers[span] = [(*(r for r in seen if r not in needed), position) for seen in readers[span]]
+        for span in (cells[copy] for copy in draft.writes):
+            needed.update(writer[span], *readers[span])
+            writer[span] = [position] * (span.stop - span.start)
+            readers[span] = [()] * (span.stop - span.start)
+        needs.append(needed - {-1, position})
+    return needs
 
 
 def fewest_waits(order: list[tuple[int, Lane]], needs: list[set[int]]) -> list[list[int]]:
