@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,10 +25,14 @@ _REMEDY = "Start all ranks again, from a checkpoint if there is one."
 
 
 class Team:
-    """All ranks open their teams, and the channels of each, in the same order. A team of one needs no process group."""
+    """All ranks open their teams, and the channels of each, in the same order. A team of one needs no process group.
 
-    def __init__(self, *, alone: bool = False) -> None:
-        self._world = None if alone else world.join()
+    `while_gathering` is called now and then until all have come, and may raise.
+    """
+
+    def __init__(self, *, alone: bool = False, while_gathering: Callable[[], None] = lambda: None) -> None:
+        self._world = None if alone else world.join(while_gathering)
+        self._while_waiting: Callable[[], None] | None = while_gathering
         self.rank, self.size = (self._world.rank, self._world.size) if self._world else (0, 1)
         self.failure: str | None = None
         self._deadline: tuple[float, BaseException] | None = None
@@ -38,7 +42,7 @@ class Team:
             self._heard = 0, time.monotonic()
             control = self.channel([range(self.size)], CPU)
             assert control is not None
-            self.control = control
+            self.control, self._while_waiting = control, None
 
     def channel(self, groups: Sequence[Sequence[int]], device: torch.device) -> Channel | None:
         """For the one of these groups of ranks that this rank is in, if any."""
@@ -57,6 +61,8 @@ class Team:
 
     def result(self, future: Future[Result]) -> Result:
         while self.failure is None and not wait([future], _POLL_SECONDS).done:
+            if self._while_waiting:
+                self._while_waiting()
             self._listen()
             if self._deadline and time.monotonic() > self._deadline[0]:
                 self.stop_for(self._deadline[1])

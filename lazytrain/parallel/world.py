@@ -3,6 +3,8 @@
 import atexit
 import os
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -20,7 +22,11 @@ _BEAT_SECONDS = 1.0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _is_up() else int(os.environ.get("WORLD_SIZE") or 1)
+    return dist.get_world_size() if is_up() else int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def rank() -> int:
+    return dist.get_rank() if is_up() else int(os.environ.get("RANK") or 0)
 
 
 def ranks_on_this_machine() -> int | None:
@@ -34,19 +40,24 @@ def select_gpu() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 
-def _is_up() -> bool:
+def is_up() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-class World:
-    """`board` is a store for notes between ranks, which keeps working when a collective hangs."""
+def prefixed(store: dist.Store) -> dist.Store:
+    return dist.PrefixStore(f"lazytrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
+
+def board(group: Any) -> dist.Store:
+    """A store for notes between ranks, which keeps working when a collective hangs."""
+    # A clone, because a client serves one request at a time and making a group holds the original.
+    return prefixed(group.get_group_store().clone())
+
+
+class World:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size, self.teams = group.rank(), group.size(), count()
-        prefix = f"lazytrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        # Clones, because a client serves one request at a time and making a group holds the original.
-        store: Any = group.get_group_store()
-        self.board, beats = (dist.PrefixStore(prefix, store.clone()) for _ in range(2))
+        self.board, beats = board(group), board(group)
         self._stopped = threading.Event()
         self._heart = threading.Thread(target=self._beat, args=(beats,), name="lazytrain-heartbeat", daemon=True)
         self._heart.start()
@@ -65,15 +76,25 @@ class World:
         self._heart.join(_BEAT_SECONDS)
 
 
-def join() -> World:
-    """Starts the process group if there is none."""
+def join(while_waiting: Callable[[], None]) -> World:
+    """Starts the process group if there is none. `while_waiting` may raise, to give up."""
     select_gpu()
-    if not _is_up():
-        try:
-            dist.init_process_group("gloo")
-        except (RuntimeError, ValueError) as error:
+    if not is_up():
+        started: Future[None] = Future()
+        threading.Thread(target=_start_group, args=(started,), name="lazytrain-joining", daemon=True).start()
+        while not wait([started], _BEAT_SECONDS).done:
+            while_waiting()
+        if error := started.exception():
             raise RunError(f"The ranks could not find each other: {error} Start them with torchrun.") from error
     return _world_of(dist.group.WORLD)
+
+
+def _start_group(started: Future[None]) -> None:
+    try:
+        dist.init_process_group("gloo")
+        started.set_result(None)
+    except Exception as error:
+        started.set_exception(error)
 
 
 _world_of = cache(World)

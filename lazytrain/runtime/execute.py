@@ -18,6 +18,7 @@ from lazytrain.layerwise.batches import LossFn
 from lazytrain.machine import free_memory
 from lazytrain.models.weights import Weight, find_weights
 from lazytrain.optim.rule import Hyperparameters
+from lazytrain.parallel.absence import Absentees, training_alone
 from lazytrain.parallel.team import Team
 from lazytrain.parallel.world import ranks_on_this_machine, world_size
 from lazytrain.runtime.backends import Backend, make_backend
@@ -57,10 +58,12 @@ def execute(
     if not isinstance(plan, Plan):
         raise OptionError(f"execute takes a Plan or a path first, and then the model; it got a {type(plan).__name__}.")
     num_ranks = plan.options.mesh.num_ranks
-    if num_ranks == 1 < world_size():
-        _log.warning("This plan is for one rank, so this process trains alone. Compile with `parallel` to use all.")
     with ExitStack() as resources:
-        team = resources.enter_context(Team(alone=num_ranks == 1 or world_size() == 1))
+        if num_ranks == 1 < world_size():
+            _log.warning("This plan is for one rank, so this process trains alone. Compile with `parallel` to use all.")
+            resources.enter_context(training_alone())
+        alone = num_ranks == 1 or world_size() == 1
+        team = resources.enter_context(Team(alone=alone, while_gathering=Absentees().check))
         if team.size > 1:
             check_same_plan(team, plan, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, resumes=bool(resume))
         with team.together():

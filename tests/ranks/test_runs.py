@@ -2,8 +2,10 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -12,12 +14,13 @@ from transformers import AutoModelForCausalLM
 
 import lazytrain
 from lazytrain.errors import BatchError, ModelError, PlanError, RunError
-from lazytrain.parallel import team
+from lazytrain.parallel import absence, team
 from tests.support import oracle, zoo
 from tests.support.blocks import Stack, batches
-from tests.support.ranks import case_of, on_ranks, outcomes
+from tests.support.ranks import case_of, free_port, on_ranks, outcomes
 
 LLAMA = partial(case_of, "llama")
+OPEN_RUNS = []
 
 
 def opened(model, batch, loss_fn=None, resume=None, **options):
@@ -124,6 +127,61 @@ def test_ranks_that_differ_all_stop_and_say_how(what, kind, words):
         assert words in str(error)
 
 
+def with_one_rank_alone(rank, loner, plans, group_is_up):
+    absence.PATIENCE_SECONDS = 0.0
+    if group_is_up:
+        torch.distributed.init_process_group("gloo")
+    run = lazytrain.runtime.execute(plans[rank != loner], Stack(), loss_fn=zoo.squared_error)
+    OPEN_RUNS.append(run)
+    return run.step(batches()[0]).skipped
+
+
+@cache
+def plans_for_one_and_three():
+    compiled = partial(lazytrain.compile, Stack(), batches()[0], loss_fn=zoo.squared_error, device="cpu")
+    return compiled(), compiled(parallel={"dp": 3}, zero=0)
+
+
+@pytest.mark.parametrize(("loner", "group_is_up"), [(0, False), (2, False), (1, True)])
+def test_a_rank_with_a_plan_for_one_stops_those_that_wait_for_it(loner, group_is_up):
+    found = outcomes(3, with_one_rank_alone, loner, plans_for_one_and_three(), group_is_up)
+    assert found.pop(loner) is False
+    for error in found:
+        assert isinstance(error, PlanError)
+        assert f"Rank {loner} was given a plan for one rank" in str(error)
+
+
+def alone_and_then_together(rank, plans):
+    for plan in plans[rank == 1 :]:
+        with lazytrain.runtime.execute(plan, Stack(), loss_fn=zoo.squared_error) as run:
+            loss = run.step(batches()[0]).loss
+    return loss
+
+
+def test_ranks_may_train_alone_for_a_moment_before_they_join():
+    expected = zoo.squared_error(Stack(), batches()[0]).item()
+    assert on_ranks(3, alone_and_then_together, plans_for_one_and_three()) == pytest.approx([expected] * 3)
+
+
+LEAVING = """
+import os, sys, lazytrain
+from tests.support import blocks, zoo
+lazytrain.runtime.execute(sys.argv[1 + int(os.environ["RANK"])], blocks.Stack(), loss_fn=zoo.squared_error).close()
+"""
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_rank_that_has_trained_alone_and_left_stops_the_others(tmp_path):
+    (tmp_path / "script.py").write_text(LEAVING)
+    for name, plan in zip(("one", "three"), plans_for_one_and_three(), strict=True):
+        plan.save(tmp_path / name)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", f"--master-port={free_port()}"]
+    paths = [tmp_path / name for name in ("script.py", "three", "one", "three")]
+    root = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run([*launch, *paths], env=os.environ | root, capture_output=True, text=True, timeout=180)
+    assert "PlanError: Rank 1 was given a plan for one rank" in done.stderr
+
+
 def failing(rank, victim, how, folder, **options):
     team.SILENT_SECONDS = 3.0
     model, data, steps = Stack(depth=4), batches(), []
@@ -193,11 +251,12 @@ def test_an_error_gets_out_of_a_run_while_the_others_wait_elsewhere():
     assert isinstance(outcomes(2, leaving_alone, heard=1)[0], KeyError)
 
 
-def under_the_saved_plan(rank):
+def under_the_saved_plan(rank, name):
     model, data, _ = LLAMA()
-    return oracle.train_planned(Path(__file__).parents[1] / "ir/formats/v1-ranks.ltp", model, data)
+    return oracle.train_planned(Path(__file__).parents[1] / "ir/formats" / name, model, data)
 
 
-def test_a_saved_plan_of_format_1_still_runs():
-    """The file is never made again. It has dp=2 with ZeRO 3, pp=2 and sp=2."""
-    oracle.assert_same(on_ranks(8, under_the_saved_plan)[0], oracle.train_plain(*LLAMA()[:2]))
+@pytest.mark.parametrize(("name", "count"), [("v1-ranks.ltp", 8), ("v2-ranks.ltp", 2)])
+def test_a_saved_plan_of_each_format_still_runs(name, count):
+    """The files are never made again. The first has dp=2 with ZeRO 3, pp=2 and sp=2, and the second sp=2."""
+    oracle.assert_same(on_ranks(count, under_the_saved_plan, name)[0], oracle.train_plain(*LLAMA()[:2]))
