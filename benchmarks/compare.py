@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.jobs import SHAPES, SMOLLM2, Failed, Job, model_folder, run_job, run_together
+from benchmarks.tables import print_header, print_row
 from lazytrain.sizes import MIB
 
 _LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2}
@@ -52,16 +53,15 @@ def summarise(job: Job, rounds: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def table(results: dict[str, dict[str, Any]], on_gpu: bool) -> str:
+def print_table(results: dict[str, dict[str, Any]], on_gpu: bool) -> None:
     first_name, first = next(iter(results.items()))
     header = ["Contestant", "Step, s", "Spread", f"Against {first_name}", "Tokens/s", "Peak RAM, MiB", "Above idle"]
-    rows = [header + ["Peak GPU, MiB"] * on_gpu, ["---"] * (len(header) + on_gpu)]
+    print_header(*header, *["Peak GPU, MiB"] * on_gpu)
     for name, result in results.items():
         seconds = result["step_seconds"]
         timing = [f"{seconds:.2f}", f"{result['spread']:.0%}", f"{seconds / first['step_seconds']:.2f}"]
         sizes = [f"{result[key] / MIB:,.0f}" for key in ["peak_bytes", "added_bytes"] + ["gpu_peak_bytes"] * on_gpu]
-        rows.append([name, *timing, f"{result['tokens_per_second']:,.0f}", *sizes])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        print_row(name, *timing, f"{result['tokens_per_second']:,.0f}", *sizes)
 
 
 def main() -> int:
@@ -103,7 +103,7 @@ def main() -> int:
                     failures[name] = f"failed: {error}"
     results = {name: summarise(jobs[name], rounds[name]) for name in jobs if name not in failures}
     if results:
-        print(table(results, arguments.device == "cuda"))
+        print_table(results, arguments.device == "cuda")
         expected = next(iter(results.values()))["losses"]
         gaps = {
             name: max(abs(loss / other - 1) for loss, other in zip(result["losses"], expected, strict=True))

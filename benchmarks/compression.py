@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForImageClassification
 
 import lazytrain
-from benchmarks.optimizers.common import print_header, print_row
+from benchmarks.tables import print_header, print_row
 from examples.vision import stripes
 from lazytrain.compiler.hardware import this_machine
 from lazytrain.layerwise import codecs

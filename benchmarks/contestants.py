@@ -30,23 +30,28 @@ def _on(device: str, batch: Batch) -> Batch:
     return {key: value.to(device) for key, value in batch.items()}
 
 
-@contextmanager
-def plain(job: Job, batch: Batch, facts: dict[str, Any], checkpointing: bool = False) -> Iterator[Step]:
-    model = _pretrained(job).to(job.device)
-    if checkpointing:
-        model.gradient_checkpointing_enable()
+def _torch_step(job: Job, model: Any) -> Callable[[Batch], torch.Tensor]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> torch.Tensor:
         with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
             loss = model(**_on(job.device, batch), use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return loss.detach()
 
-    yield step
+    return step
+
+
+@contextmanager
+def plain(job: Job, batch: Batch, facts: dict[str, Any], checkpointing: bool = False) -> Iterator[Step]:
+    model = _pretrained(job).to(job.device)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    step = _torch_step(job, model)
+    yield lambda batch: step(batch).item()
 
 
 @contextmanager
@@ -101,17 +106,11 @@ def data_parallel(job: Job, batch: Batch, facts: dict[str, Any], sharded: bool) 
             fully_shard(unit, mesh=mesh)
     else:
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+    own_step = _torch_step(job, model)
 
     def step(batch: Batch) -> float:
-        own = {key: value.chunk(job.ranks)[distributed.get_rank()] for key, value in batch.items()}
-        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
-            loss = model(**_on(job.device, own), use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        distributed.all_reduce(total := loss.detach())
+        total = own_step({key: value.chunk(job.ranks)[distributed.get_rank()] for key, value in batch.items()})
+        distributed.all_reduce(total)
         return total.item() / job.ranks
 
     yield step

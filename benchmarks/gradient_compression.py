@@ -13,8 +13,9 @@ import torch
 from transformers import LlamaForCausalLM
 
 import lazytrain
-from benchmarks.optimizers.common import llama, print_header, print_row
+from benchmarks.optimizers.common import llama
 from benchmarks.optimizers.pretraining import as_batch
+from benchmarks.tables import print_header, print_row
 from lazytrain.parallel.world import join
 from lazytrain.sizes import format_size
 

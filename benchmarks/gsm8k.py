@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.optimizers.common import print_header, print_row
+from benchmarks.tables import print_header, print_row
 from lazytrain.finetune.display import Display
 from lazytrain.finetune.plot import loss_plot
 from lazytrain.finetune.reader import Reader

@@ -17,6 +17,7 @@ _ROOT = Path(__file__).parent.parent
 # Llamas that need no download: layers, width, MLP width, heads, key-value heads, vocabulary, and whether tied.
 SHAPES = {
     "llama-tiny": (4, 128, 256, 4, 2, 4096, True),
+    "llama-deep": (48, 512, 1408, 8, 8, 1024, False),
     "llama-135m": (30, 576, 1536, 9, 3, 49152, True),
     "llama-1.1b": (22, 2048, 5632, 32, 4, 32000, False),
     "llama-3b": (28, 3072, 8192, 24, 8, 128256, True),

@@ -13,7 +13,7 @@ from pathlib import Path
 from transformers import LlamaConfig
 
 import lazytrain
-from benchmarks.optimizers.common import print_header, print_row
+from benchmarks.tables import print_header, print_row
 from lazytrain.ir.text import ranks_words
 
 # Layers, width, MLP width and heads, as in Llama 3.

@@ -4,7 +4,7 @@ import statistics
 import sys
 
 from benchmarks.jobs import SMOLLM2, Job, run_job
-from benchmarks.optimizers.common import print_header, print_row
+from benchmarks.tables import print_header, print_row
 from lazytrain.sizes import MIB
 
 _GPT2, _T5, _WHISPER = "distilbert/distilgpt2", "google-t5/t5-small", "openai/whisper-tiny"

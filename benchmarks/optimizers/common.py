@@ -18,12 +18,3 @@ def state_bytes(plan: Plan) -> int:
 
 def num_parameters(plan: Plan) -> int:
     return sum(parameter.numel for parameter in plan.parameters)
-
-
-def print_header(*names: str) -> None:
-    print_row(*names)
-    print("|---" * len(names) + "|")
-
-
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -9,7 +9,7 @@ from unittest import mock
 import bitsandbytes
 import torch
 
-from benchmarks.optimizers.common import print_header, print_row
+from benchmarks.tables import print_header, print_row
 from lazytrain.optim import kernels, make_method
 from lazytrain.optim.method import Trainable
 from lazytrain.optim.piece import Piece

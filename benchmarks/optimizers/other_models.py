@@ -12,7 +12,8 @@ import torch
 from transformers import WhisperProcessor
 
 import lazytrain
-from benchmarks.optimizers.common import print_header, print_row, state_bytes
+from benchmarks.optimizers.common import state_bytes
+from benchmarks.tables import print_header, print_row
 from examples import recommendation, speech, vision
 from lazytrain.sizes import MIB
 

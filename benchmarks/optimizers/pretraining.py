@@ -18,7 +18,8 @@ from torch import Tensor
 from transformers import LlamaForCausalLM
 
 import lazytrain
-from benchmarks.optimizers.common import llama, num_parameters, print_header, print_row, state_bytes
+from benchmarks.optimizers.common import llama, num_parameters, state_bytes
+from benchmarks.tables import print_header, print_row
 
 CONFIG, ROWS, LENGTH = llama(64, 176, 4), 8, 64
 RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)

@@ -11,7 +11,8 @@ import torch
 from transformers import LlamaForCausalLM
 
 import lazytrain
-from benchmarks.optimizers.common import llama, print_header, print_row, state_bytes
+from benchmarks.optimizers.common import llama, state_bytes
+from benchmarks.tables import print_header, print_row
 from lazytrain.sizes import MIB
 
 NUM_STEPS = 7
