@@ -3,7 +3,8 @@
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
+_chosen_scratch: list[Path] = []
 
 
 def free_memory() -> int:
@@ -32,15 +34,34 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lazytrain"
 
 
+@contextmanager
+def as_default_scratch(folder: Path | None) -> Iterator[None]:
+    """For a command that both plans and runs, so that the disk that it sizes and measures is the one that it uses."""
+    before = list(_chosen_scratch)
+    _chosen_scratch[:] = [folder] if folder else before
+    try:
+        yield
+    finally:
+        _chosen_scratch[:] = before
+
+
 def default_scratch() -> Path | None:
     """The first usual folder that is on a real disk. A tmpfs is RAM, and would defeat the budget."""
+    if _chosen_scratch:
+        return _chosen_scratch[0]
     for folder in (Path(tempfile.gettempdir()), Path("/var/tmp"), Path.home(), Path.cwd()):
-        if os.access(folder, os.W_OK) and not _is_in_memory(folder.resolve()):
+        if os.access(folder, os.W_OK) and _mount_of(folder)[1] not in ("tmpfs", "ramfs"):
             return folder
     return None
 
 
-def _is_in_memory(folder: Path) -> bool:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return deepest is not None and deepest.fstype in ("tmpfs", "ramfs")
+def scratch_mount() -> str | None:
+    """Where the default scratch folder's disk is mounted."""
+    return _mount_of(folder)[0] if (folder := default_scratch()) else None
+
+
+def _mount_of(folder: Path) -> tuple[str, str]:
+    """Its mount point, and the type of the file system."""
+    folder = folder.resolve()
+    mounts = [(m.mountpoint, m.fstype) for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount[0]), default=(str(folder), ""))

@@ -1,14 +1,12 @@
 """The same steps, taken under a plan and in plain PyTorch."""
 
 import copy
-import random
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +16,7 @@ from lazytrain.check import small_model
 from lazytrain.ir.base import Tier
 from lazytrain.ir.plan import Plan
 from lazytrain.layerwise.batches import Batch, LossFn, compute_loss, on_device
+from lazytrain.layerwise.randomness import seed_all
 from lazytrain.models.prepare import TrainingSettings, buffer_dtypes, weight_dtypes
 from lazytrain.models.tensor_file import Streamed
 from lazytrain.models.weights import find_weights
@@ -52,7 +51,7 @@ def train_planned(
 ) -> tuple[Outcome, dict[Tier, int]]:
     """Also returns the measured peaks."""
     _become_idle(plan.options.device)
-    _seed()
+    seed_all(0)
     with lazytrain.runtime.execute(plan, model, eps=_EPS, loss_fn=loss_fn, scratch=scratch, **_RATES) as run:
         results = [run.step(batch) for batch in batches]
         peaks = run.peak_bytes
@@ -85,7 +84,7 @@ def train_plain(
     kind, settings = OPTIMIZERS[options.optimizer]
     optimizer = kind([master for master, _ in trained], **_RATES, **settings)
     losses, norms = [], []
-    _seed()
+    seed_all(0)
     for batch in batches:
         with TrainingSettings(model).applied():
             loss = compute_loss(model, on_device(batch, device, options.precision), loss_fn)
@@ -101,12 +100,6 @@ def train_plain(
         losses.append(loss.item())
         norms.append(norm.item())
     return Outcome(losses, norms, model.state_dict() | masters), start
-
-
-def _seed() -> None:
-    random.seed(0)
-    numpy.random.seed(0)
-    torch.manual_seed(0)
 
 
 def _become_idle(device: str) -> None:

@@ -10,6 +10,7 @@ from rich.console import Console
 from lazytrain.cli.options import refuse_ranks, with_compile_flags
 from lazytrain.cli.subject import BatchSize, SeqLen, Subject, open_subject
 from lazytrain.errors import BatchError
+from lazytrain.machine import as_default_scratch, default_scratch
 
 _PLACING = {"device_memory", "host_memory", "disk", "state_home", "activations", "policy"}
 
@@ -30,7 +31,7 @@ def check(
     refuse_ranks("check", options)
     from lazytrain.check import report
 
-    with Console(stderr=True).status("Training both ways"):
+    with as_default_scratch(scratch), Console(stderr=True).status("Training both ways"):
         subject = open_subject(model, batch_size, seq_len) if model else _built_in(batch_size, seq_len)
         if not model and not _PLACING & options.keys():
             options = _through_every_tier(options)
@@ -54,8 +55,6 @@ def _built_in(batch_size: int | None, seq_len: int | None) -> Subject:
 
 def _through_every_tier(options: dict[str, Any]) -> dict[str, Any]:
     """Left alone, so small a model would stay on the device and put nothing else to the test."""
-    from lazytrain.machine import default_scratch
-
     home = "disk" if default_scratch() else "host"
     # On a CPU, the host tier exists only with a budget. This one is far above what the plan takes.
     return {"state_home": home, "activations": "recompute", "host_memory": "1GiB", **options}

@@ -11,7 +11,7 @@ from lazytrain.errors import OptionError
 from lazytrain.ir.base import Device
 from lazytrain.ir.hardware import Hardware
 from lazytrain.ir.wording import format_count, printable, table
-from lazytrain.machine import default_scratch
+from lazytrain.machine import as_default_scratch, default_scratch
 from lazytrain.sizes import format_size
 
 
@@ -47,7 +47,7 @@ def profile(
                     hardware = profiles.measured(kind, scratch or default_scratch()).model_copy(update=links)
         if team.rank:
             return
-        if not scratch:
+        with as_default_scratch(scratch):
             profiles.remember(kind, hardware)
     typer.echo(hardware.model_dump_json(indent=2) if as_json else "\n".join(_lines(hardware)))
     if output:

@@ -18,6 +18,7 @@ from lazytrain.finetune.reader import Reader
 from lazytrain.finetune.replying import generate_replies
 from lazytrain.ir.plan import Plan
 from lazytrain.layerwise.batches import Batch
+from lazytrain.machine import as_default_scratch
 from lazytrain.runtime import execute
 from lazytrain.sizes import parse_size
 
@@ -39,7 +40,7 @@ def score(
     batches = reader.batches(examples, min(batch_size, len(examples)))
     prompts = [len(example.prompt_ids) for example in examples if example.prompt_ids and new_tokens]
     wanted = batches.batch_size * (max(prompts) + new_tokens) * _cache_bytes_per_token(model) if prompts else 0
-    with ExitStack() as stack:
+    with as_default_scratch(scratch), ExitStack() as stack:
         file = stack.enter_context(replacing(replies_file)) if replies_file else None
         with display.status("Compiling a plan"):
             plan = _plan_with_room(model, batches.example(), options, wanted)

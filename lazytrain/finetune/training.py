@@ -1,6 +1,5 @@
 """From a recipe to a trained model in a folder. All that can be wrong is found before the folder changes."""
 
-import random
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -8,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 
 import lazytrain
@@ -31,6 +29,8 @@ from lazytrain.finetune.signals import StopSignals
 from lazytrain.finetune.space import check_space
 from lazytrain.ir.plan import Plan
 from lazytrain.layerwise.batches import Batch
+from lazytrain.layerwise.randomness import seed_all
+from lazytrain.machine import as_default_scratch
 from lazytrain.models.adapters import with_lora
 from lazytrain.models.export import export_tokenizer
 from lazytrain.models.weights import find_weights
@@ -39,7 +39,7 @@ from lazytrain.parallel.world import world_size
 from lazytrain.runtime import Run, execute
 from lazytrain.sizes import format_size
 
-_CPU_KERNELS = "The optimizer uses prebuilt CPU kernels: PyTorch's own, fused for AdamW."
+_CPU_KERNELS = "The optimizer uses prebuilt CPU kernels: LazyTrain's for 8 bits, else PyTorch's own, fused for AdamW."
 _NO_COMPILER = " No C++ compiler was found for the pool of tensors, so steps take about a third longer."
 
 
@@ -63,6 +63,7 @@ def train(
             raise OptionError(
                 f"The ranks do not see the same run in {output}. Resume from a folder that all of them share."
             )
+        stack.enter_context(as_default_scratch(recipe.scratch))
         if recipe.tensorboard:
             require_tensorboard()
         recipe, plan, digest, unchanged = choose_plan(record, layers, recipe, folder, team.size)
@@ -139,9 +140,7 @@ def _read(recipe: Recipe, reader: Reader, display: Display) -> tuple[Batches, Ba
 
 
 def _load(recipe: Recipe) -> torch.nn.Module:
-    torch.manual_seed(recipe.seed)
-    numpy.random.seed(recipe.seed)
-    random.seed(recipe.seed)
+    seed_all(recipe.seed)
     model = lazytrain.load(recipe.model, init=recipe.init)
     if all(weight.source is None for weight in find_weights(model)):
         raise ModelError(f"{recipe.model} holds no weights. Give --init random to train it from scratch.")

@@ -72,6 +72,12 @@ def rewinder(generator: Any) -> Callable[[], Any]:
     return partial(generator.set_state, generator.get_state())
 
 
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":

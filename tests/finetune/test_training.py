@@ -211,3 +211,10 @@ def test_eval_is_greedy_whatever_the_generation_settings(finished, data_file):
     (finished / "generation_config.json").write_text(json.dumps(settings | {"no_repeat_ngram_size": 1}))
     assert lazytrain_command(*arguments, "--replies", finished / "replies.jsonl").code == 0
     assert lines_of(finished / "replies.jsonl")[0]["generated"].startswith("##")
+
+
+def test_the_plan_is_made_for_the_free_space_of_the_scratch_folder(training, tmp_path, monkeypatch):
+    roomy = tmp_path / "roomy"
+    monkeypatch.setattr("lazytrain.machine.free_disk", lambda folder: (1 << 30) * (folder == roomy))
+    assert lazytrain_command(*training, "--steps", 1, "-o", tmp_path / "first", "--scratch", roomy).code == 0
+    assert lazytrain_command(*training, "--steps", 1, "-o", tmp_path / "second").code == 2

@@ -15,7 +15,7 @@ from lazytrain.compiler.hardware.presets import PRESETS
 from lazytrain.errors import LazyTrainError, OptionError
 from lazytrain.ir.base import Device
 from lazytrain.ir.hardware import Hardware
-from lazytrain.machine import cache_folder, default_scratch
+from lazytrain.machine import cache_folder, default_scratch, scratch_mount
 
 # Raise this when the measurements change their meaning, so that cached ones are taken again.
 _METHOD_VERSION = 5
@@ -36,7 +36,7 @@ def named(hardware: object) -> Hardware:
 
 
 def this_machine(device: Device) -> Hardware:
-    """Measured once for each device, number of threads and version of torch."""
+    """Measured once for each device, scratch disk, number of threads and version of torch."""
     path = _cached_at(device)
     with suppress(OptionError, OSError):
         cached = Hardware.load(path)
@@ -54,7 +54,7 @@ def remember(device: Device, hardware: Hardware) -> None:
 
 def _cached_at(device: Device) -> Path:
     gpu = torch.cuda.get_device_name() if device == "cuda" else ""
-    identity = (_METHOD_VERSION, platform.node(), gpu, torch.get_num_threads(), torch.__version__, default_scratch())
+    identity = (_METHOD_VERSION, platform.node(), gpu, torch.get_num_threads(), torch.__version__, scratch_mount())
     return cache_folder() / f"{device}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.json"
 
 

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -6,7 +7,7 @@ from lazytrain.compiler import hardware as profiles
 from lazytrain.compiler.hardware.presets import PRESETS
 from lazytrain.errors import OptionError
 from lazytrain.ir.hardware import Hardware
-from lazytrain.machine import default_scratch
+from lazytrain.machine import as_default_scratch, default_scratch
 from tests.support.commands import lazytrain_command
 
 
@@ -31,7 +32,8 @@ def test_an_unknown_name_lists_the_presets(name):
         profiles.named(name)
 
 
-def test_profile_writes_what_it_measures_and_leaves_no_scratch(tmp_path):
+def test_profile_writes_what_it_measures_and_leaves_no_scratch(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     path = tmp_path / "hardware.json"
     result = lazytrain_command("profile", "-o", path, "--scratch", tmp_path, "--device", "cpu", "--json")
     assert result.code == 0
@@ -48,6 +50,18 @@ def test_profile_renews_the_profile_that_compile_uses(tmp_path, monkeypatch):
     assert "2.83 GB/s" in lazytrain_command("profile", "--device", "cpu").stdout
     assert profiles.this_machine("cpu") == PRESETS["h800"]
     assert folders == [default_scratch()] * 2
+
+
+def test_each_scratch_disk_is_measured_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    mounts = [SimpleNamespace(mountpoint=str(tmp_path / name), fstype="ext4") for name in ("a", "b")]
+    monkeypatch.setattr("psutil.disk_partitions", lambda **_: mounts)
+    folders = []
+    monkeypatch.setattr(profiles, "measured", lambda _, folder: folders.append(folder) or PRESETS["h100"])
+    for name in ("a/one", "a/two", "b/one"):
+        with as_default_scratch(tmp_path / name):
+            profiles.this_machine("cpu")
+    assert folders == [tmp_path / "a/one", tmp_path / "b/one"]
 
 
 @pytest.mark.parametrize(
