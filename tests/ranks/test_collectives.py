@@ -1,6 +1,7 @@
 """The collectives of split layers are ops on the network lane: planned, timed, verified and run there."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
@@ -16,8 +17,10 @@ from lazytrain.ir.analysis import timing
 from lazytrain.ir.analysis.schedule import Schedule
 from lazytrain.ir.base import LANES
 from lazytrain.ir.ops import Compute, Exchange, Transfer, exchange_of, inner_ops
+from lazytrain.ir.plan import Body
 from lazytrain.ir.simulate import simulate
 from lazytrain.ir.verify import violations
+from lazytrain.runtime.ranks.turns import Turns
 from tests.support import oracle, zoo
 from tests.support.blocks import Block, Stack
 from tests.support.plans import ops_of, with_ops
@@ -159,6 +162,21 @@ def test_a_step_makes_each_planned_collective_in_its_turn_and_inside_its_pass(bu
         inner = [(spans[e.within], done) for done in executed if (e := exchange_of(done.op)) and e.within]
         assert len(inner) > 8
         assert all(host.start <= done.start <= host.end for host, done in inner)
+
+
+def test_an_extra_collective_of_tp_does_not_take_a_turn_beyond_those_of_ep():
+    """The rank's peers along ep, whose rows made no such call, would wait in the turn that it had passed over."""
+    host, turns = Compute(id="pass", timestep=0, lane="compute", action="forward"), Turns(llama("tp"))
+    kinds = [("all_to_all", "ep"), ("all_reduce", "tp")]
+    exchanges = [Exchange(action=action, axes=(axis,), sent_bytes=0, within="pass") for action, axis in kinds]
+    inner = [Transfer(id=each.action, timestep=0, lane="network", exchange=each) for each in exchanges]
+    turns.begin(Body(name="step", kind="step", ops=(host, *inner)))
+    with ThreadPoolExecutor(1) as lane, turns.during(host):
+        lane.map(turns.give, inner)
+        for action, axis in (kinds[1], *kinds):
+            with turns.taken(axis, action):
+                pass
+    assert all(turn.taken_at for turn in turns._turns.values())
 
 
 class Twice(Block):

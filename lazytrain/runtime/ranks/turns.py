@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from threading import Event
 
 from lazytrain.ir.mesh import Axis
@@ -52,7 +53,9 @@ class Turns:
     @contextmanager
     def taken(self, axis: Axis, action: LayerAction) -> Iterator[None]:
         """A collective that the plan lacks runs out of turn. All its ranks are at the same point of the same code."""
-        kinds = [(turn.exchange.action, *turn.exchange.axes) for turn in self._left]
+        # Ranks along `ep` may take other paths with their rows, and must still meet in the same turns.
+        reachable = takewhile(lambda turn: axis == "ep" or "ep" not in turn.exchange.axes, self._left)
+        kinds = [(turn.exchange.action, *turn.exchange.axes) for turn in reachable]
         if (action, axis) not in kinds:
             self._warn()
             yield
