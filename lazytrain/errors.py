@@ -1,6 +1,7 @@
 """The errors that LazyTrain raises on purpose. Each message names the cause and the remedy."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping
 
 
 class LazyTrainError(Exception):
@@ -44,3 +45,7 @@ class StorageError(LazyTrainError):
 
 class RunError(LazyTrainError):
     """A run is closed, or its state can no longer be trusted."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    return next((f"Did you mean {close}?" for close in difflib.get_close_matches(name, list(known), n=1)), None)

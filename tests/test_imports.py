@@ -6,18 +6,12 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "lazytrain"
-ABOVE_ALL = ("lazytrain.finetune", "lazytrain.check", "lazytrain.cli")
-SOLVER = ("lazytrain.compiler", "pyomo", "highspy")
-FORBIDDEN = {
-    "ir": ("torch", "transformers", "lazytrain.models", "lazytrain.optim", "lazytrain.runtime", *SOLVER, *ABOVE_ALL),
-    "optim": ("lazytrain.models", "lazytrain.layerwise", "lazytrain.runtime", *SOLVER, *ABOVE_ALL),
-    "models": ("lazytrain.layerwise", "lazytrain.runtime", *SOLVER, *ABOVE_ALL),
-    "layerwise": ("lazytrain.runtime", *SOLVER, *ABOVE_ALL),
-    "compiler": ("lazytrain.runtime", *ABOVE_ALL),
-    "runtime": (*SOLVER, *ABOVE_ALL),
-    "finetune": ("lazytrain.cli",),
-    "ir/verify": ("lazytrain.ir.simulate",),
-}
+ORDER = ("ir", "optim", "models", "layerwise", "parallel", "compiler", "runtime", "finetune", "check", "cli")
+FORBIDDEN = {part: [f"lazytrain.{later}" for later in ORDER[number + 1 :]] for number, part in enumerate(ORDER[:-1])}
+for part in {*ORDER[:-3]} - {"compiler"}:
+    FORBIDDEN[part] += ["lazytrain.compiler", "pyomo", "highspy"]
+FORBIDDEN["ir"] += ["torch", "transformers"]
+FORBIDDEN["ir/verify"] = ["lazytrain.ir.simulate"]
 
 
 def imports_of(path):

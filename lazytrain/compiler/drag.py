@@ -2,9 +2,10 @@
 
 import numpy
 
+from lazytrain.ir.base import resource
 from lazytrain.ir.hardware import Hardware
 from lazytrain.ir.ops import Op
-from lazytrain.ir.simulate import resource, simulate
+from lazytrain.ir.simulate import simulate
 
 
 def slowed_by_disk(ops: tuple[Op, ...], hardware: Hardware) -> tuple[Op, ...]:

@@ -1,6 +1,5 @@
 """Checks the arguments of `compile`, and works out the hardware and the budgets that they mean."""
 
-import difflib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from lazytrain import machine
 from lazytrain.compiler import hardware as profiles
 from lazytrain.compiler.policies import POLICIES
 from lazytrain.compiler.ranks.arguments import Ranks, asked_ranks
-from lazytrain.errors import OptionError
+from lazytrain.errors import OptionError, did_you_mean
 from lazytrain.ir.base import TIERS, Device, Tier
 from lazytrain.ir.hardware import Hardware
 from lazytrain.ir.mesh import MOST_RANKS
@@ -98,8 +97,7 @@ def resolve(arguments: Mapping[str, Any], weights: Sequence[Weight]) -> Request:
 def _checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {name: values[0] for name, values in _CHOICES.items()} | _OTHERS
     for name in arguments.keys() - defaults.keys():
-        close = difflib.get_close_matches(name, defaults, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(sorted(defaults))}."
+        hint = did_you_mean(name, defaults) or f"The options are: {', '.join(sorted(defaults))}."
         raise OptionError(f"compile has no option {name!r}. {hint}")
     given: dict[str, Any] = defaults | dict(arguments)
     given["device"] = _device_type(given["device"])

@@ -24,7 +24,7 @@ from lazytrain.ir import codec
 from lazytrain.ir.options import Options
 from lazytrain.ir.plan import Plan
 from lazytrain.ir.verify import verify
-from lazytrain.layerwise.batches import Batch, LossFn, describe, num_rows
+from lazytrain.layerwise.batches import Batch, LossFn, describe, num_rows, with_rows
 from lazytrain.models.prepare import weight_dtypes
 from lazytrain.models.weights import find_weights
 from lazytrain.parallel.splitting import split_model
@@ -74,7 +74,8 @@ class Compiler:
     def traces(self, request: Request) -> Traces:
         """Of one rank's share of the model and the batch."""
         options, mesh = request.options, request.options.mesh
-        key = options.precision, options.device, options.sequence_pieces, *options.parallel.items()
+        layout = repr((options.parallel, request.ranks.tp_plan, mesh.ep > 1 and options.stashes_weights))
+        key = options.precision, options.device, options.sequence_pieces, layout
         if key in self._traces:
             return self._traces[key]
         splitting = split_model(self._model, options, request.ranks.tp_plan)
@@ -102,7 +103,7 @@ class Compiler:
                 raise BatchError(
                     "The batch's tensors differ in their first dimension, so it has no rows. Use pp or tp."
                 )
-            batch = Traces(subject, batch, options.device).with_rows(math.ceil(rows / mesh.size(axes)))
+            batch = with_rows(batch, math.ceil(rows / mesh.size(axes)))
         self._traces[key] = Traces(subject, batch, options.device, whole)
         return self._traces[key]
 
@@ -113,9 +114,8 @@ class Compiler:
     def _whole(self, options: Options) -> Traces:
         """The whole model on the batch's first two rows."""
         if (key := (options.precision, options.device)) not in self._traces:
-            subject = self._subject(options)
-            whole = Traces(subject, self._batch, options.device)
-            self._traces[key] = Traces(subject, whole.with_rows(min(whole.rows or 1, 2)), options.device)
+            batch = with_rows(self._batch, min(num_rows(self._batch) or 1, 2))
+            self._traces[key] = Traces(self._subject(options), batch, options.device)
         return self._traces[key]
 
     def plan(self, options: Mapping[str, Any]) -> Plan:

@@ -9,7 +9,7 @@ from lazytrain.compiler.capture.rows import rows_are_independent
 from lazytrain.compiler.capture.tracer import Subject
 from lazytrain.errors import ModelError
 from lazytrain.ir.base import Device
-from lazytrain.layerwise.batches import Batch, has_rows, num_rows
+from lazytrain.layerwise.batches import Batch, num_rows, with_rows
 from lazytrain.models.layers import can_open, find_layers
 from lazytrain.parallel.wraps import without_routing
 
@@ -43,7 +43,7 @@ class Traces:
         key, twin = (opened, rows, lean), self._graphs.get((opened, rows, not lean))
         if key not in self._graphs:
             same = twin if twin and twin.loss_chunk_rows is None else None
-            self._graphs[key] = same or capture(self.subject, self.with_rows(rows), opened, loss_rows)
+            self._graphs[key] = same or capture(self.subject, with_rows(self._batch, rows), opened, loss_rows)
         return self._graphs[key]
 
     @cached_property
@@ -63,16 +63,8 @@ class Traces:
             return False
         graph = self.graph(frozenset(), self.rows, lean=False)
         layers = find_layers(self.subject.model, graph.opened)
-        batch = self.with_rows(max(self.rows, 2))
+        batch = with_rows(self._batch, max(self.rows, 2))
         return graph.tensor_left_on is None and rows_are_independent(self.subject, layers, batch, may_draw=may_draw)
-
-    def with_rows(self, count: int) -> Batch:
-        """The batch's first rows, over again if it has too few."""
-        if self.rows in (None, count):
-            return self._batch
-        rows = self.rows or 1
-        picked = slice(count) if count < rows else [number % rows for number in range(count)]
-        return {key: value[picked] if has_rows(value, rows) else value for key, value in self._batch.items()}
 
 
 class Shapes:

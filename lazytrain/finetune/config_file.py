@@ -1,6 +1,5 @@
 """The file that `train --config` reads."""
 
-import difflib
 import json
 import re
 import tomllib
@@ -9,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from lazytrain.errors import OptionError
+from lazytrain.errors import OptionError, did_you_mean
 from lazytrain.finetune.recipe import COMPILE_OPTIONS, Recipe
 
 
@@ -34,8 +33,7 @@ def read_config(path: Path) -> dict[str, Any]:
         options["optimizer_options"] = options.pop("optimizer_option")
     known = (Recipe.model_fields.keys() - {"compile_options"}) | COMPILE_OPTIONS
     for name in sorted(options.keys() - known):
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else "Remove it, or give it on the command line."
+        hint = did_you_mean(name, known) or "Remove it, or give it on the command line."
         raise OptionError(f"The config file {path} has the unknown option {name}. {hint}")
     if not isinstance(settings := options.get("optimizer_options") or {}, dict):
         raise OptionError(

@@ -39,6 +39,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
+def resource(lane: Lane, device: Device) -> Lane:
+    """What a lane occupies. On a CPU, copies and host updates take their time from the cores that compute."""
+    return "compute" if device == "cpu" and lane in ("upload", "download", "host_update") else lane
+
+
 def first_problem(error: ValidationError) -> str:
     """One line from pydantic's report, with the path to the field."""
     problem = error.errors(include_url=False, include_input=False)[0]

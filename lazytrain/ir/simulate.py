@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from lazytrain.ir.base import Device, Lane
+from lazytrain.ir.base import Device, Lane, resource
 from lazytrain.ir.ops import Op, exchange_of
 
 
@@ -18,11 +18,6 @@ class Timeline:
     @property
     def seconds(self) -> float:
         return max(self.ends, default=0.0)
-
-
-def resource(lane: Lane, device: Device) -> Lane:
-    """What a lane occupies. On a CPU, copies and host updates take their time from the cores that compute."""
-    return "compute" if device == "cpu" and lane in ("upload", "download", "host_update") else lane
 
 
 def simulate(ops: Sequence[Op], device: Device) -> Timeline:

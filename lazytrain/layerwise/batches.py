@@ -68,6 +68,15 @@ def split(batch: Batch, num_parts: int) -> list[Batch]:
     ]
 
 
+def with_rows(batch: Batch, count: int) -> Batch:
+    """The batch's first rows, over again if it has too few."""
+    rows = num_rows(batch)
+    if rows is None or rows == count:
+        return batch
+    picked = slice(count) if count < rows else [number % (rows or 1) for number in range(count)]
+    return {key: value[picked] if has_rows(value, rows) else value for key, value in batch.items()}
+
+
 def has_rows(value: object, rows: int) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0 and len(value) == rows
 

@@ -1,12 +1,11 @@
 """The optimizers: rules over tensors, with the state and the time that they take."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
-from lazytrain.errors import OptionError
+from lazytrain.errors import OptionError, did_you_mean
 from lazytrain.optim.adafactor import Adafactor
 from lazytrain.optim.adamw import AdamW
 from lazytrain.optim.adamw8bit import AdamW8Bit
@@ -25,11 +24,10 @@ METHODS: dict[str, type[Method]] = {
 def checked_options(name: str, given: Mapping[str, Any]) -> MethodOptions:
     known = METHODS[name].Options.model_fields
     for key in given.keys() - known.keys():
-        close = difflib.get_close_matches(str(key), known, n=1)
         if key in ("lr", "betas", "eps", "weight_decay") or not known:
             hint = "Pass lr, betas, eps and weight_decay to execute."
         else:
-            hint = f"Did you mean {close[0]}?" if close else f"Its options are: {', '.join(known)}."
+            hint = did_you_mean(str(key), known) or f"Its options are: {', '.join(known)}."
         raise OptionError(f"{name} takes no {key!r} in optimizer_options. {hint}")
     try:
         return METHODS[name].Options.model_validate(dict(given))

@@ -10,10 +10,9 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wa
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lazytrain.ir.base import LANES, Device, Lane
+from lazytrain.ir.base import LANES, Device, Lane, resource
 from lazytrain.ir.ops import Compute, Evict, Exchange, Op, Recompute, Transfer
 from lazytrain.ir.plan import Body
-from lazytrain.ir.simulate import resource
 from lazytrain.runtime.backends import Backend
 from lazytrain.runtime.optimizer import Optimizer
 from lazytrain.runtime.ranks.network import Network

@@ -78,8 +78,8 @@ def rows_are_independent(
     if rows is None or rows < 2:
         return False
     try:
-        two = _events(subject, layers, _with_rows(batch, rows, 2), may_draw)
-        three = two and _events(subject, layers, _with_rows(batch, rows, 3), may_draw)
+        two = _events(subject, layers, _first_row_repeated(batch, rows, 2), may_draw)
+        three = two and _events(subject, layers, _first_row_repeated(batch, rows, 3), may_draw)
     except ModelError:
         return False
     if not two or not three or [e.operator for e in two] != [e.operator for e in three]:
@@ -87,7 +87,7 @@ def rows_are_independent(
     return all(map(_keeps_rows_apart, two, three))
 
 
-def _with_rows(batch: Batch, rows: int, count: int) -> Batch:
+def _first_row_repeated(batch: Batch, rows: int, count: int) -> Batch:
     return {key: value[[0] * count] if has_rows(value, rows) else value for key, value in batch.items()}
 
 

@@ -5,9 +5,8 @@ import math
 from itertools import pairwise
 
 from lazytrain.compiler.lowering.drafts import Draft
-from lazytrain.ir.base import LANES, Device, Lane
+from lazytrain.ir.base import LANES, Device, Lane, resource
 from lazytrain.ir.ops import Evict
-from lazytrain.ir.simulate import resource
 
 # The gaps between collectives that a long exchange may choose from: about those of one layer.
 _NUM_GAPS = 5

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from lazytrain.errors import OptionError
-from lazytrain.ir.base import Lane
+from lazytrain.ir.base import Lane, resource
 from lazytrain.ir.ops import Op, Transfer, exchange_of
 from lazytrain.ir.plan import Body, Plan, Program
-from lazytrain.ir.simulate import resource, simulate_stages
+from lazytrain.ir.simulate import simulate_stages
 from lazytrain.ir.verify import require_well_formed
 from lazytrain.ir.wording import printable
 

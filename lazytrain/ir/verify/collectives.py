@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from lazytrain.ir.base import resource
 from lazytrain.ir.model import Collective
 from lazytrain.ir.ops import Compute, Op, Recompute, inner_ops
 from lazytrain.ir.plan import Body, Plan, Program
-from lazytrain.ir.simulate import resource
 
 
 def check(plan: Plan, program: Program, body: Body) -> Iterator[str]:

@@ -8,10 +8,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from lazytrain.ir.base import Device
+from lazytrain.ir.base import Device, resource
 from lazytrain.ir.ops import Op, exchange_of, inner_ops
 from lazytrain.ir.plan import Body, Plan
-from lazytrain.ir.simulate import resource
 
 
 def check(plan: Plan) -> Iterator[str]:
