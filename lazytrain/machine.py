@@ -27,7 +27,11 @@ def free_memory() -> int:
 
 
 def free_disk(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(filter(os.path.exists, (folder, *folder.absolute().parents)))
 
 
 def cache_folder() -> Path:
@@ -36,9 +40,13 @@ def cache_folder() -> Path:
 
 @contextmanager
 def as_default_scratch(folder: Path | None) -> Iterator[None]:
-    """For a command that both plans and runs, so that the disk that it sizes and measures is the one that it uses."""
-    before = list(_chosen_scratch)
-    _chosen_scratch[:] = [folder] if folder else before
+    """For a command that both plans and runs, so that the disk that it sizes and measures is the one that it uses.
+
+    A folder that cannot be used is left for the run to refuse. Measuring it would make its whole disk look unusable.
+    """
+    before, existing = list(_chosen_scratch), folder and _nearest_existing(folder)
+    if folder and existing and existing.is_dir() and os.access(existing, os.W_OK):
+        _chosen_scratch[:] = [folder]
     try:
         yield
     finally:

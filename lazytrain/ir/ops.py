@@ -86,7 +86,7 @@ class Exchange(Record):
     cut: Count | None = Field(default=None, description="The segment that starts at the cut.")
     backward: bool = False
     within: str | None = Field(default=None, description="The op that passes through the layer.")
-    progress: Annotated[float, Field(ge=0, le=1)] = Field(default=0.0, description="The share of it that comes first.")
+    progress: Annotated[float, Field(ge=0, le=1)] = Field(default=0.0, description="That op's share done by then.")
 
 
 class Transfer(BaseOp):

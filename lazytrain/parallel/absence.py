@@ -1,6 +1,7 @@
-"""A process that runs a plan for one rank joins no others. It leaves a notice, so that they do not wait for it."""
+"""A process that runs a plan for one rank joins no others. It leaves a notice, so that they do not wait for ever."""
 
 import atexit
+import logging
 import os
 import socket
 import threading
@@ -15,6 +16,7 @@ from torch import distributed as dist
 from lazytrain.errors import PlanError
 from lazytrain.parallel import world
 
+_log = logging.getLogger(__name__)
 # A rank may train alone for a moment, and then join the others after all.
 PATIENCE_SECONDS = 30.0
 _CONNECTING_SECONDS = 2.0
@@ -24,17 +26,15 @@ _CONNECTING_SECONDS = 2.0
 def training_alone() -> Iterator[None]:
     closed = threading.Event()
 
-    def post() -> None:
-        with suppress(RuntimeError):
-            while (board := _board(may_host=True)) is None:
-                if closed.wait(_CONNECTING_SECONDS):
-                    return
-            _post(board)
-            closed.wait()
-            board.add("alone/count", -1)
+    def keep_posted() -> None:
+        while not _post("open", 1):
+            if closed.wait(_CONNECTING_SECONDS):
+                return
+        closed.wait()
+        _post("open", -1)
 
-    _post_at_exit()
-    (poster := threading.Thread(target=post, name="lazytrain-notice", daemon=True)).start()
+    _prepare()
+    (poster := threading.Thread(target=keep_posted, name="lazytrain-notice", daemon=True)).start()
     try:
         yield
     finally:
@@ -42,55 +42,63 @@ def training_alone() -> Iterator[None]:
         poster.join()
 
 
-@cache
-def _post_at_exit() -> None:
-    @atexit.register
-    def post() -> None:
-        with suppress(RuntimeError):
-            if board := _board():
-                _post(board)
-
-
-def _post(board: dist.Store) -> None:
-    board.set("alone/rank", str(world.rank()))
-    board.add("alone/count", 1)
-
-
 class Absentees:
-    """For a rank that waits for the others to open a run."""
+    """For a rank that waits for the others. One that has trained alone and exited is an error.
 
-    def __init__(self) -> None:
-        self._board: dist.Store | None = None
-        self._quiet_at = time.monotonic()
+    So is one that goes on training alone, if the wait is `strict`. Otherwise it may be doing other work first.
+    """
+
+    def __init__(self, *, strict: bool) -> None:
+        self._strict, self._warned = strict, False
+        self._quiet_at = dict.fromkeys(("gone", "open"), time.monotonic())
 
     def check(self) -> None:
         with suppress(RuntimeError):  # whoever waits on a store that is lost will report it
-            self._board = self._board or _board()
-            if not (self._board and self._board.add("alone/count", 0)):
-                self._quiet_at = time.monotonic()
-            elif time.monotonic() - self._quiet_at >= PATIENCE_SECONDS:
-                raise PlanError(
-                    f"Rank {self._board.get('alone/rank').decode()} was given a plan for one rank, and rank "
-                    f"{world.rank()} one for several. Give all ranks the same one."
-                )
+            board = _board()
+            for state, since in self._quiet_at.items():
+                if not (board and board.add(f"alone/{state}", 0)):
+                    self._quiet_at[state] = time.monotonic()
+                elif time.monotonic() - since >= PATIENCE_SECONDS:
+                    self._report(board.get(f"alone/{state}/rank").decode(), fatal=self._strict or state == "gone")
 
-
-def _board(*, may_host: bool = False) -> dist.Store | None:
-    """On the store where the ranks meet, if that can be reached."""
-    if world.is_up():
-        return world.board(dist.group.WORLD)
-    with suppress(KeyError, ValueError, OSError):
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        if may_host and world.rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            _hosted(host, port)
-        # torch's own attempts to connect would fill the log.
-        socket.create_connection((host, port), _CONNECTING_SECONDS).close()
-        timeout = timedelta(seconds=_CONNECTING_SECONDS)
-        return world.prefixed(dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False))
-    return None
+    def _report(self, rank: str, *, fatal: bool) -> None:
+        cause = f"Rank {rank} was given a plan for one rank, and rank {world.rank()} is waiting for it to join several."
+        if fatal:
+            raise PlanError(f"{cause} Give all ranks the same plan, or let the others wait at a barrier.")
+        if not self._warned:
+            self._warned = True
+            _log.warning("%s If it is not going to, stop them, and give all ranks the same plan.", cause)
 
 
 @cache
-def _hosted(host: str, port: int) -> dist.Store:
+def _prepare() -> dist.Store | None:
     """Without torchrun, the store is rank 0's to serve. A process group that it starts later shares this server."""
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+    atexit.register(_post, "gone", 1)
+    if world.rank() == 0 and not world.is_up() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        with suppress(KeyError, ValueError, RuntimeError):
+            return dist.TCPStore(*_address(), is_master=True, wait_for_workers=False, multi_tenant=True)
+    return None
+
+
+def _post(state: str, change: int) -> bool:
+    with suppress(RuntimeError):
+        if board := _board():
+            if change > 0:
+                board.set(f"alone/{state}/rank", str(world.rank()))
+            board.add(f"alone/{state}", change)
+            return True
+    return False
+
+
+def _board() -> dist.Store | None:
+    """On the store where the ranks meet. Its host may not have started yet, or may have finished."""
+    with suppress(KeyError, ValueError, OSError):
+        # torch's own attempts to connect would fill the log.
+        socket.create_connection(_address(), _CONNECTING_SECONDS).close()
+        timeout = timedelta(seconds=_CONNECTING_SECONDS)
+        return world.prefixed(dist.TCPStore(*_address(), timeout=timeout, wait_for_workers=False))
+    return None
+
+
+def _address() -> tuple[str, int]:
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,6 +15,7 @@ from torch import distributed as dist
 from lazytrain import errors
 from lazytrain.errors import LazyTrainError, RunError
 from lazytrain.parallel import world
+from lazytrain.parallel.absence import Absentees
 from lazytrain.parallel.channel import CPU, Channel, Result
 
 _POLL_SECONDS = 1.0
@@ -27,12 +28,13 @@ _REMEDY = "Start all ranks again, from a checkpoint if there is one."
 class Team:
     """All ranks open their teams, and the channels of each, in the same order. A team of one needs no process group.
 
-    `while_gathering` is called now and then until all have come, and may raise.
+    A `strict` team does not wait for a rank that is training alone.
     """
 
-    def __init__(self, *, alone: bool = False, while_gathering: Callable[[], None] = lambda: None) -> None:
-        self._world = None if alone else world.join(while_gathering)
-        self._while_waiting: Callable[[], None] | None = while_gathering
+    def __init__(self, *, alone: bool = False, strict: bool = False) -> None:
+        absentees = Absentees(strict=strict)
+        self._world = None if alone else world.join(absentees.check)
+        self._absentees: Absentees | None = absentees  # until all have come
         self.rank, self.size = (self._world.rank, self._world.size) if self._world else (0, 1)
         self.failure: str | None = None
         self._deadline: tuple[float, BaseException] | None = None
@@ -42,7 +44,7 @@ class Team:
             self._heard = 0, time.monotonic()
             control = self.channel([range(self.size)], CPU)
             assert control is not None
-            self.control, self._while_waiting = control, None
+            self.control, self._absentees = control, None
 
     def channel(self, groups: Sequence[Sequence[int]], device: torch.device) -> Channel | None:
         """For the one of these groups of ranks that this rank is in, if any."""
@@ -61,8 +63,8 @@ class Team:
 
     def result(self, future: Future[Result]) -> Result:
         while self.failure is None and not wait([future], _POLL_SECONDS).done:
-            if self._while_waiting:
-                self._while_waiting()
+            if self._absentees:
+                self._absentees.check()
             self._listen()
             if self._deadline and time.monotonic() > self._deadline[0]:
                 self.stop_for(self._deadline[1])

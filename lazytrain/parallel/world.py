@@ -48,16 +48,14 @@ def prefixed(store: dist.Store) -> dist.Store:
     return dist.PrefixStore(f"lazytrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def board(group: Any) -> dist.Store:
-    """A store for notes between ranks, which keeps working when a collective hangs."""
-    # A clone, because a client serves one request at a time and making a group holds the original.
-    return prefixed(group.get_group_store().clone())
-
-
 class World:
+    """`board` is a store for notes between ranks, which keeps working when a collective hangs."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size, self.teams = group.rank(), group.size(), count()
-        self.board, beats = board(group), board(group)
+        # Clones, because a client serves one request at a time and making a group holds the original.
+        store: Any = group.get_group_store()
+        self.board, beats = (prefixed(store.clone()) for _ in range(2))
         self._stopped = threading.Event()
         self._heart = threading.Thread(target=self._beat, args=(beats,), name="lazytrain-heartbeat", daemon=True)
         self._heart.start()

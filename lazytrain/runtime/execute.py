@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
-from itertools import zip_longest
+from itertools import count, zip_longest
 from pathlib import Path
 
 from torch import nn
@@ -18,7 +18,7 @@ from lazytrain.layerwise.batches import LossFn
 from lazytrain.machine import free_memory
 from lazytrain.models.weights import Weight, find_weights
 from lazytrain.optim.rule import Hyperparameters
-from lazytrain.parallel.absence import Absentees, training_alone
+from lazytrain.parallel.absence import training_alone
 from lazytrain.parallel.team import Team
 from lazytrain.parallel.world import ranks_on_this_machine, world_size
 from lazytrain.runtime.backends import Backend, make_backend
@@ -33,6 +33,7 @@ from lazytrain.runtime.saved_state import SavedState
 from lazytrain.sizes import format_size
 
 _log = logging.getLogger(__name__)
+_joint_runs = count()
 
 
 def execute(
@@ -63,7 +64,8 @@ def execute(
             _log.warning("This plan is for one rank, so this process trains alone. Compile with `parallel` to use all.")
             resources.enter_context(training_alone())
         alone = num_ranks == 1 or world_size() == 1
-        team = resources.enter_context(Team(alone=alone, while_gathering=Absentees().check))
+        # Ranks that have trained together before may be waiting while one of them evaluates, say.
+        team = resources.enter_context(Team(alone=alone, strict=not alone and next(_joint_runs) == 0))
         if team.size > 1:
             check_same_plan(team, plan, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, resumes=bool(resume))
         with team.together():

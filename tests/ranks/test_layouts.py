@@ -72,6 +72,17 @@ def test_experts_and_their_balance_loss(build, options, row_axes, device):
     assert assert_equals_plain(build, device, **options).row_axes == row_axes
 
 
+def with_frozen_experts():
+    case = UNBALANCED()
+    for name, weight in case.model.named_parameters():
+        weight.requires_grad_("q_proj" in name)
+    return case
+
+
+def test_frozen_experts_share_a_group_with_other_frozen_weights():
+    assert assert_equals_plain(with_frozen_experts, parallel={"ep": 2}).row_axes == ("ep",)
+
+
 def one_sided(implementation):
     """Every token chooses the first two experts, so the second rank gets none."""
     case = case_of("gpt_oss", output_router_logits=False, experts_implementation=implementation)

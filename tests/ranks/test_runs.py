@@ -5,9 +5,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -161,6 +164,38 @@ def alone_and_then_together(rank, plans):
 def test_ranks_may_train_alone_for_a_moment_before_they_join():
     expected = zoo.squared_error(Stack(), batches()[0]).item()
     assert on_ranks(3, alone_and_then_together, plans_for_one_and_three()) == pytest.approx([expected] * 3)
+
+
+def alone_between_two_runs(rank, plans):
+    opened_on = partial(lazytrain.runtime.execute, model=Stack(), loss_fn=zoo.squared_error)
+    opened_on(plans[1]).close()
+    absence.PATIENCE_SECONDS = 0.0
+    with mock.patch.object(absence._log, "warning") as warning:
+        with nullcontext() if rank else opened_on(plans[0]):
+            time.sleep(0 if rank else 3)
+        opened_on(plans[1]).close()
+    return warning.call_count
+
+
+def test_ranks_that_have_trained_together_wait_for_one_that_works_alone_and_say_so():
+    assert on_ranks(3, alone_between_two_runs, plans_for_one_and_three()) == [0, 1, 1]
+
+
+def alone_after_the_first_has_left(rank, plan):
+    torch.distributed.init_process_group("gloo")
+    first = [os.getpid()]
+    torch.distributed.broadcast_object_list(first)
+    with lazytrain.runtime.execute(plan, Stack(), loss_fn=zoo.squared_error) as run:
+        torch.distributed.barrier()
+        if rank == 0:
+            os._exit(0)
+        psutil.wait_procs([psutil.Process(*first)] if psutil.pid_exists(*first) else [], 10)
+    with lazytrain.runtime.execute(plan, Stack(), loss_fn=zoo.squared_error) as run:
+        return run.step(batches()[0]).skipped
+
+
+def test_a_rank_that_trains_alone_does_not_need_the_store_of_one_that_has_finished():
+    assert outcomes(2, alone_after_the_first_has_left, plans_for_one_and_three()[0]) == [None, False]
 
 
 LEAVING = """

@@ -17,7 +17,7 @@ _END = 1 << 30
 
 
 class Handovers:
-    """A later costed runs the model's code between layers again, so only layers and the loss count as users."""
+    """A later stage runs the model's code between layers again, so only layers and the loss count as users."""
 
     def __init__(self) -> None:
         self._provenance = Provenance()

@@ -85,7 +85,8 @@ def _sharing(plan: Plan, stages: list[tuple[int, ...]]) -> Iterator[str]:
         due = [axis for axis in AXES if makes_parts.get(axis, axis in plan.row_axes) and axis not in apart]
         if group.summed_over != mesh.used(due if group.trainable else ()):
             yield f"the gradient of {group.name} must be summed over {', '.join(mesh.used(due)) or 'no axis'}"
-        if any(split is None or split.axis != axis for split in splits for axis in apart & {*plan.row_axes}):
+        mixed = any(split is None or split.axis != axis for split in splits for axis in apart & {*plan.row_axes})
+        if mixed and group.trainable:
             yield f"group {group.name} mixes experts with other weights"
         if group.num_shards != (mesh.dp if group.zero else 1) or (group.zero and group.slots):
             yield f"group {group.name} must have a shard for each rank of dp if, and only if, its zero is above 0"

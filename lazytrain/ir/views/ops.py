@@ -47,7 +47,7 @@ def op_lines(schedule: Schedule, chosen: Sequence[int]) -> Iterator[str]:
             notes += [format_size(nbytes)] if (nbytes := schedule.moved_bytes(op)) else []
             what = printable(op.id) + "".join(f" ({note})" for note in notes)
             waits = "  after " + ", ".join(map(printable, op.after)) if op.after else ""
-            takes = format_seconds(op.seconds) if op.seconds else "-"
+            takes = format_seconds(schedule.ends[index] - schedule.starts[index]) if op.seconds else "-"
             yield f"{schedule.starts[index] * 1000:>12,.3f}  {takes:>8}  {op.lane:<11}  {what}{waits}"
 
 

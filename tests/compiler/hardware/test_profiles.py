@@ -64,6 +64,14 @@ def test_each_scratch_disk_is_measured_once(tmp_path, monkeypatch):
     assert folders == [tmp_path / "a/one", tmp_path / "b/one"]
 
 
+def test_a_scratch_folder_that_cannot_be_made_is_not_measured(tmp_path):
+    usual = default_scratch()
+    (tmp_path / "file").touch()
+    for name in ("file", "file/inside"):
+        with as_default_scratch(tmp_path / name):
+            assert default_scratch() == usual
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [(("--device", "tpu"), "Use cpu or cuda"), (("-o", "."), "is a folder"), (("--scratch", "absent"), "not a folder")],
