@@ -52,7 +52,7 @@ def test_a_block_that_a_trace_only_imitates_has_the_same_collectives(axis, monke
     monkeypatch.setattr(twins, "MOST_KERNELS_IN_FULL", 0)
     with mock.patch.object(twins.Twin, "imitate", autospec=True, side_effect=imitate) as imitations:
         assert [layer.collectives for layer in llama.__wrapped__(axis).layers] == expected
-    assert imitations.called
+    assert any(call.args[0].collectives for call in imitations.call_args_list)
 
 
 def test_a_pass_stops_for_its_collectives_and_they_wait_for_the_lane():

@@ -52,6 +52,19 @@ def test_a_llama_with_tied_weights(options, device):
     assert_equals_plain(LLAMA, device, **options)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"parallel": {"pp": 2}, "micro_batches": 2},
+        slow({"parallel": {"sp": 2}}),
+        slow({"parallel": {"dp": 2, "pp": 2}, "pipeline_schedule": "interleaved", "zero": 0, **ON_DISK}),
+    ],
+    ids=named,
+)
+def test_a_large_head_keeps_its_chunked_loss(options):
+    assert assert_equals_plain(partial(LLAMA, vocab_size=20_000), **options).loss_chunk_rows
+
+
 BALANCED = partial(case_of, "mixtral", router_jitter_noise=0.0)
 UNBALANCED = partial(BALANCED, output_router_logits=False)
 

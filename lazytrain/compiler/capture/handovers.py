@@ -55,7 +55,7 @@ class Handovers:
         if left_traces:
             call.why_bound = "changes an attribute or a container, which another rank would not see"
         call.bound_until = _END if call.why_bound or not all(map(is_plain, tensors)) else 0
-        call.output_bytes = tuple(tensor.numel() * tensor.element_size() for tensor in tensors)
+        call.output_bytes = tuple(tensor.numel() * tensor.dtype.itemsize for tensor in tensors)
         for slot, tensor in enumerate(tensors):
             self._provenance.add(tensor, [(position, slot)], without=[(position, _INSIDE)])
 

@@ -53,9 +53,10 @@ def signature(path: str, module: nn.Module, args: Any, kwargs: Any, numbering: C
         if isinstance(value, MethodType):
             return describe((value.__func__, value.__self__), depth)
         if isinstance(value, partial):
-            return describe((value.func, value.args, value.keywords), depth)
+            # The wraps of a split module nest these, so they cost no depth. They alone cannot form a cycle.
+            return tuple(describe(part, depth) for part in (value.func, *value.args, value.keywords))
         if isinstance(value, FunctionType):
-            return value.__code__, describe((closed_over(value), value.__defaults__), depth)
+            return value.__code__, *(describe(item, depth - 1) for item in (*closed_over(value), value.__defaults__))
         if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
             return attributes(value, depth - 1)
         return _Identity(value)
