@@ -18,7 +18,7 @@ from lazytrain.ir.text import ranks_words
 
 # Layers, width, MLP width and heads, as in Llama 3.
 SIZES = {"70B": (80, 8192, 28672, 64), "405B": (126, 16384, 53248, 128)}
-CASES = [("70B", "8", 32), ("405B", "512", 512)]
+CASES = [("70B", "8", 32), ("70B", "dp=2,pp=2,tp=2", 32), ("405B", "512", 512), ("405B", "dp=8,pp=8,tp=8", 512)]
 SEQ_LEN = 4096
 
 

@@ -151,17 +151,23 @@ class Compiler:
         """The plans of the most promising layouts. One that may change the gradient is a last resort."""
         failures: list[LazyTrainError] = []
         planned: list[Candidate] = []
+        has_long_pipeline = False
         for candidate in candidates(request, self._whole(request.options), num_rows(self._batch) or 1):
             limit = (math.inf, *_PROMISING, 0.0)[len(planned)]
             if planned and (candidate.exact < planned[0].exact or candidate.seconds > limit * planned[0].seconds):
                 break
             if sum(isinstance(failure, DoesNotFit) for failure in failures) == _MOST_TOO_LARGE:
                 break
+            if has_long_pipeline and candidate.request.options.mesh.pp > 1:
+                continue
             try:
-                yield self._tuned(candidate.request)
-                planned.append(candidate)
+                chosen, outcome = self._tuned(candidate.request)
             except (DoesNotFit, ModelError, OptionError) as error:
                 failures.append(error)
+                continue
+            planned.append(candidate)
+            has_long_pipeline |= outcome.problem.is_long_pipeline
+            yield chosen, outcome
         if not planned:
             too_large = [failure for failure in failures if isinstance(failure, DoesNotFit)]
             none = OptionError(

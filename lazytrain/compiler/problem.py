@@ -17,6 +17,7 @@ from lazytrain.ir.plan import Memory, UpdateTiming
 from lazytrain.ir.slots import homes_bytes
 
 STATE_ROLES: tuple[Role, ...] = ("weights", "gradients", "state")
+_LONG_PIPELINE_WINDOWS = 1000
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Problem:
     @property
     def num_micro_batches(self) -> int:
         return self.prices.num_micro_batches
+
+    @property
+    def is_long_pipeline(self) -> bool:
+        """With a window for each layer and micro-batch, one plan takes half a minute, and so no variants are tried."""
+        return self.prices.mesh.pp > 1 and 2 * len(self.layers) * self.num_micro_batches > _LONG_PIPELINE_WINDOWS
 
     @property
     def update_timing(self) -> UpdateTiming:

@@ -141,7 +141,7 @@ class Search:
             enough = [count for count in counts if count >= crowding * self._fitting.fewest] or counts[-1:]
             return self.fastest(self._fitting.problem(Shape(opened, enough[0])), to_beat) if enough else None
 
-        if self._policy.is_baseline:
+        if self._policy.is_baseline or whole.is_long_pipeline:
             return self.fastest(whole) or in_parts(math.inf)
         if crowding > 2:
             parts = in_parts(math.inf)
@@ -166,7 +166,7 @@ class Search:
             if packed := self._fitting.pack(problem, None, to_beat, spare_share):
                 best = min(best, self._outcome(packed), key=_seconds)
                 to_beat = min(to_beat, _seconds(best) * _WORTH_FILLING)
-            if best and self._policy.least_seconds(problem) >= to_beat:
+            if best and (problem.is_long_pipeline or self._policy.least_seconds(problem) >= to_beat):
                 break
         return best
 
