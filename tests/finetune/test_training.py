@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lazytrain import pool
 from lazytrain.finetune.data import Batches, load_tokenizer, read_examples
 from lazytrain.finetune.folder import RunFolder
+from lazytrain.machine import cache_folder
 from lazytrain.runtime import Run
 from tests.support.commands import files_in, lazytrain_command, lines_of, result_in
 from tests.support.oracle import assert_same, train_plain
@@ -190,6 +191,7 @@ def test_eval_of_an_adapter_names_the_way_to_a_whole_model(data_file, tmp_path):
 
 
 def test_a_model_and_its_data_may_be_named_from_the_home_folder(finished, data_file, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_folder().parent))  # or the machine would be measured again
     monkeypatch.setenv("HOME", str(finished.parent))
     shutil.copy(data_file, finished / "rows.jsonl")
     arguments = ["eval", "~/run", "--data", "~/run/rows.jsonl", "--limit", 1, "--max-new-tokens", 0]
