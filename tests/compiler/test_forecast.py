@@ -4,7 +4,9 @@ import pytest
 
 from lazytrain import DoesNotFit
 from lazytrain.compiler.forecast import forecast
+from lazytrain.compiler.largest import _Interpolated
 from lazytrain.compiler.pipeline import Compiler
+from lazytrain.compiler.shapes import Shape, Shapes
 from lazytrain.sizes import GIB, MIB
 from tests.support import plans
 from tests.support.commands import lazytrain_command
@@ -73,3 +75,9 @@ def test_a_bad_number_of_tokens_is_refused(folder, count):
     result = lazytrain_command("fit", folder, "--tokens", count)
     assert result.code == 2
     assert "is not a number of tokens" in result.stderr
+
+
+def test_rows_between_two_traces_keep_what_is_live_between_layers(compiler):
+    traces = compiler.traces(compiler.request({"hardware": HARDWARE}))
+    guessed, traced = (kind(traces, 3).graph(Shape(frozenset(), 1)).calls[2] for kind in (_Interpolated, Shapes))
+    assert guessed.forward.edge_bytes >= traced.forward.edge_bytes > 0

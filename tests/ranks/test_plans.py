@@ -2,12 +2,14 @@
 
 import random
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 
 import lazytrain
 from lazytrain.compiler.ranks import schedules
+from lazytrain.compiler.search import Search
 from lazytrain.errors import LazyTrainError
 from lazytrain.ir.mesh import AXES, Mesh
 from lazytrain.ir.ops import exchange_of
@@ -18,7 +20,7 @@ from lazytrain.models.weights import tensor_source
 from tests.support import zoo
 from tests.support.blocks import Block, Stack, batches
 from tests.support.commands import lazytrain_command
-from tests.support.plans import with_ops
+from tests.support.plans import changed, with_ops
 
 
 def compiled(width=16, depth=4, rows=8, **options):
@@ -96,8 +98,8 @@ def test_the_verifier_misses_no_wait_of_an_exchange_that_is_deleted():
     needed = [(op, wait) for op, wait in pairs if not op.id.startswith(("receive", "evict", "all_reduce:pp"))]
     assert len(needed) > 10
     for op, wait in needed:
-        changed = op.model_copy(update={"after": tuple(other for other in op.after if other != wait)})
-        assert violations(with_ops(combined(), [changed if each is op else each for each in ops], stage=1)), (
+        edited = op.model_copy(update={"after": tuple(other for other in op.after if other != wait)})
+        assert violations(with_ops(combined(), [edited if each is op else each for each in ops], stage=1)), (
             op.id,
             wait,
         )
@@ -214,3 +216,22 @@ def test_sp_refuses_a_block_whose_own_code_looks_along_the_sequence(name):
     options = {"parallel": {"sp": 2}, "tp_plan": {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}}
     with pytest.raises(LazyTrainError, match=f"blocks.0 applies {name} "):
         lazytrain.compile(Stack(Mixing), batch, loss_fn=zoo.squared_error, **options)
+
+
+def test_the_verifier_refuses_a_trained_group_of_experts_and_other_weights():
+    model, data, _ = zoo.build("mixtral", router_jitter_noise=0.0, output_router_logits=False)
+    plan = lazytrain.compile(model, data[0], hardware="h100", parallel={"ep": 2})
+    expert = next(parameter for parameter in plan.parameters if parameter.split)
+    parameters = tuple(changed(each, split=None) if each is expert else each for each in plan.parameters)
+    assert any("mixes experts" in problem for problem in violations(changed(plan, parameters=parameters)))
+
+
+def test_a_long_pipeline_is_planned_once(monkeypatch):
+    def num_plans():
+        with mock.patch.object(Search, "_outcome", autospec=True, side_effect=Search._outcome) as outcome:
+            compiled(parallel={"dp": 2, "pp": 2}, micro_batches=2)
+        return outcome.call_count
+
+    assert num_plans() > 1
+    monkeypatch.setattr("lazytrain.compiler.problem._LONG_PIPELINE_WINDOWS", 0)
+    assert num_plans() == 1

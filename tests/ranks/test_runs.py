@@ -295,3 +295,15 @@ def under_the_saved_plan(rank, name):
 def test_a_saved_plan_of_each_format_still_runs(name, count):
     """The files are never made again. The first has dp=2 with ZeRO 3, pp=2 and sp=2, and the second sp=2."""
     oracle.assert_same(on_ranks(count, under_the_saved_plan, name)[0], oracle.train_plain(*LLAMA()[:2]))
+
+
+def test_a_rank_that_has_exited_stops_even_a_patient_wait(monkeypatch):
+    board = torch.distributed.HashStore()
+    monkeypatch.setattr(absence, "_board", lambda: board)
+    monkeypatch.setattr(absence, "PATIENCE_SECONDS", 0.0)
+    waiting = absence.Absentees(strict=False)
+    absence._post("open", 1)
+    waiting.check()
+    absence._post("gone", 1)
+    with pytest.raises(PlanError, match="was given a plan for one rank"):
+        waiting.check()
