@@ -1,6 +1,7 @@
 """The collectives of split layers are ops on the network lane: planned, timed, verified and run there."""
 
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
@@ -162,6 +163,23 @@ def test_a_step_makes_each_planned_collective_in_its_turn_and_inside_its_pass(bu
         inner = [(spans[e.within], done) for done in executed if (e := exchange_of(done.op)) and e.within]
         assert len(inner) > 8
         assert all(host.start <= done.start <= host.end for host, done in inner)
+
+
+def test_a_collective_does_not_start_before_the_lane_has_reached_its_op():
+    plan, happened = llama("tp"), []
+    (turns := Turns(plan)).begin(body := plan.programs[0].body("step"))
+    host = next(op for op in body.ops if op.id == "forward:model.layers.0:0")
+
+    def late_lane():
+        time.sleep(0.2)
+        happened.append("reached")
+        turns.give(inner_ops(body.ops)[host.id][0][0])
+
+    with ThreadPoolExecutor(1) as lane, turns.during(host):
+        lane.submit(late_lane)
+        with turns.taken("tp", "all_reduce"):
+            happened.append("started")
+    assert happened == ["reached", "started"]
 
 
 def test_an_extra_collective_of_tp_does_not_take_a_turn_beyond_those_of_ep():
