@@ -52,7 +52,14 @@ def run_job(job: Job) -> dict[str, Any]:
 
 
 def run_together(jobs: dict[str, Job]) -> dict[str, dict[str, Any]]:
-    """All stay open and take one step each in turn, so that even a short disturbance reaches them alike."""
+    return take_turns({name: _command(replace(job, waits=True)) for name, job in jobs.items()})
+
+
+def take_turns(commands: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+    """All stay open and take one step each in turn, so that even a short disturbance reaches them alike.
+
+    A command prints `WAITING` and reads a line before each step, and prints its result as JSON.
+    """
 
     def advance(name: str) -> str:
         lines = (line for line in processes[name].stdout if line.startswith(('{"', WAITING)))
@@ -62,11 +69,9 @@ def run_together(jobs: dict[str, Job]) -> dict[str, dict[str, Any]]:
 
     processes, lines = {}, {}
     with ExitStack() as stack:
-        for name, job in jobs.items():
+        for name, command in commands.items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            processes[name] = stack.enter_context(
-                subprocess.Popen(_command(replace(job, waits=True)), cwd=_ROOT, **pipes)
-            )
+            processes[name] = stack.enter_context(subprocess.Popen(command, cwd=_ROOT, **pipes))
             stack.callback(processes[name].kill)
             lines[name] = advance(name)
         while waiting := [name for name, line in lines.items() if line.startswith(WAITING)]:

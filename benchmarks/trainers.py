@@ -3,29 +3,29 @@
     python -m benchmarks.trainers gsm8k_train.jsonl
 
 The rows need `question` and `answer`. DPO's rejected answer is that of the next row. Each trainer runs in a process of
-its own, and the pairs take turns, so that a busy machine slows both.
+its own, and the two take steps in turn, so that a busy machine slows both.
 """
 
 import argparse
 import itertools
 import json
-import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from benchmarks.jobs import WAITING, take_turns
 from benchmarks.tables import print_header, print_row
 from lazytrain.system.sizes import MIB
 
 
-def measure(kind: str, wrapped: bool, arguments: argparse.Namespace) -> tuple[list[float], float, list[float]]:
-    """The seconds of each step after the first, the peak above idle in MiB, and the losses."""
+def measure(kind: str, wrapped: bool, arguments: argparse.Namespace) -> dict[str, Any]:
+    """The seconds of each step, the peak above idle in MiB, and the losses."""
     import datasets
     import transformers
     import trl
@@ -38,11 +38,15 @@ def measure(kind: str, wrapped: bool, arguments: argparse.Namespace) -> tuple[li
         {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
         for row, other in itertools.pairwise(answers)
     ]
-    dataset, ends = datasets.Dataset.from_list(answers if kind == "SFT" else pairs), list[float]()
+    dataset, seconds = datasets.Dataset.from_list(answers if kind == "SFT" else pairs), list[float]()
 
     class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            input(f"\n{WAITING}\n")
+            self.started = time.perf_counter()
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(time.perf_counter())
+            seconds.append(time.perf_counter() - self.started)
 
     cls = getattr(trl, f"{kind}Trainer")
     cls = lazytrain.wrap_trainer(cls, device_memory=arguments.budget) if wrapped else cls
@@ -65,6 +69,7 @@ def measure(kind: str, wrapped: bool, arguments: argparse.Namespace) -> tuple[li
             logging_steps=1,
             save_strategy="no",
             report_to="none",
+            disable_tqdm=True,
         )
         trainer = cls(
             arguments.model, args=config, train_dataset=dataset, processing_class=tokenizer, callbacks=[Clock()]
@@ -72,7 +77,7 @@ def measure(kind: str, wrapped: bool, arguments: argparse.Namespace) -> tuple[li
         trainer.train()
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
-    return [b - a for a, b in itertools.pairwise(ends)], (int(peak.split()[1]) * 1024 - idle_bytes) / MIB, losses
+    return {"seconds": seconds, "peak": (int(peak.split()[1]) * 1024 - idle_bytes) / MIB, "losses": losses}
 
 
 def main() -> None:
@@ -81,22 +86,25 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--budget", default="1GiB")
     parser.add_argument("--only", nargs="+", default=["SFT", "DPO"])
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--pairs", type=int, default=1, help="in each of DPO's micro-batches")
     parser.add_argument("--accumulation", type=int, default=2)
+    parser.add_argument("--contestant", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.contestant:
+        print(json.dumps(measure(arguments.contestant[0], arguments.contestant[1] == "wrapped", arguments)))
+        return
     print_header("Trainer", "Step, s", "Unwrapped, s", "Ratio", "Peak, MiB", "Unwrapped, MiB", "Largest gap in loss")
     for kind in arguments.only:
-        results = []
-        for wrapped in (True, False):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results.append(pool.submit(measure, kind, wrapped, arguments).result())
-        (ours, our_peak, our_losses), (theirs, their_peak, their_losses) = results
-        step, plain = statistics.mean(ours), statistics.mean(theirs)
-        gap = max(abs(a - b) for a, b in zip(our_losses, their_losses, strict=True))
-        ratio = f"{step / plain:.2f}"
-        print_row(kind, f"{step:.1f}", f"{plain:.1f}", ratio, f"{our_peak:.0f}", f"{their_peak:.0f}", f"{gap:.0e}")
+        command = [sys.executable, "-m", "benchmarks.trainers", *sys.argv[1:], "--contestant", kind]
+        ours, theirs = take_turns({name: [*command, name] for name in ("wrapped", "unwrapped")}).values()
+        turns = list(zip(ours["seconds"], theirs["seconds"], strict=True))[1:]  # the first one compiles
+        print(f"{kind}: {', '.join(f'{a:.1f} against {b:.1f}' for a, b in turns)} s", file=sys.stderr)
+        step, plain = map(statistics.mean, zip(*turns, strict=True))
+        gap = max(abs(a - b) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
+        peaks = (f"{each['peak']:.0f}" for each in (ours, theirs))
+        print_row(kind, f"{step:.1f}", f"{plain:.1f}", f"{step / plain:.2f}", *peaks, f"{gap:.0e}")
 
 
 if __name__ == "__main__":
