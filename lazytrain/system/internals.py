@@ -1,11 +1,12 @@
 """Every private name of torch that LazyTrain relies on. `tests/system/test_internals.py` fails when one changes."""
 
+import ctypes
 import os
 import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -48,6 +49,19 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports dynamo, which costs 100 MiB
+
+
+def compute_alone() -> None:
+    """Make this thread's operators run on it alone. `torch.set_num_threads` would reach later threads too."""
+    torch.get_num_threads()  # a thread's first call sets the number
+    with suppress(OSError, AttributeError):  # a build without OpenMP shares one pool of threads
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
+
+
+def free_matmul_buffers() -> None:
+    """Return the buffers that MKL keeps for packing operands, if torch has MKL."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(torch._C.__file__).mkl_serv_free_buffers()
 
 
 def is_watching(mode: DispatchMode) -> bool:

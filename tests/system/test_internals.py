@@ -1,5 +1,6 @@
 """What LazyTrain assumes of each private name of torch. The names of transformers are in `models/test_hf.py`."""
 
+import ctypes
 import gc
 import subprocess
 import sys
@@ -233,3 +234,26 @@ def test_the_wrappers_of_torch_compile_come_off_for_a_while():
     with internals.uncompiled(model) as bare:
         assert list(bare.state_dict()) == list(map(internals.uncompiled_name, names)) == ["0.weight", "0.bias"]
     assert list(model.state_dict()) == names
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="all threads share one pool")
+def test_one_thread_can_give_up_its_intra_op_threads():
+    program = """
+import torch
+from concurrent.futures import ThreadPoolExecutor
+from lazytrain.system.internals import compute_alone
+torch.set_num_threads(2)
+for setup in (compute_alone, None):
+    print(ThreadPoolExecutor(1, initializer=setup).submit(torch.get_num_threads).result())
+print(torch.get_num_threads())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "2", "2"]
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="only MKL keeps them")
+def test_the_buffers_of_matmuls_can_be_freed():
+    assert hasattr(ctypes.CDLL(torch._C.__file__), "mkl_serv_free_buffers")
+    ones = torch.ones(256, 256)
+    before = ones @ ones
+    internals.free_matmul_buffers()
+    assert torch.equal(ones @ ones, before)

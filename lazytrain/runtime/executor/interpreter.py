@@ -18,6 +18,7 @@ from lazytrain.runtime.distributed.network import Network
 from lazytrain.runtime.executor.backends import Backend
 from lazytrain.runtime.executor.optimizer import Optimizer
 from lazytrain.runtime.executor.tiers import Tiers
+from lazytrain.system.internals import compute_alone
 
 
 class Executed(NamedTuple):
@@ -50,7 +51,11 @@ class Interpreter:
         self._collective_order, self._network = collective_order, network
         self._resources = {lane: resource(lane, device) for lane in LANES}
         self._backend, self._tiers, self._optimizer = backend, tiers, optimizer
-        self._threads = {lane: ThreadPoolExecutor(1, f"lazytrain-{lane}") for lane in LANES if lane != "compute"}
+        # The disk's lane converts weights as it reads. With intra-op threads of its own there would be more of those
+        # than cores, and OpenMP would then put all of them to sleep between operators.
+        setups = {"disk": compute_alone} if device == "cpu" else {}
+        others = (lane for lane in LANES if lane != "compute")
+        self._threads = {lane: ThreadPoolExecutor(1, f"lazytrain-{lane}", setups.get(lane)) for lane in others}
         self.executed: list[Executed] = []
         self.moved_bytes: dict[str, int] = {}
         self.finished = True  # false while a body runs, and for good if one broke off

@@ -197,8 +197,12 @@ def _norms(gradients: list[Tensor]) -> list[Tensor]:
     exact = exact_dtype(gradients[0].dtype)
     if gradients[0].dtype == exact or not gradients[0].is_cpu:
         return list(foreach_norm(gradients, 2, exact))
-    # A CPU would convert each tensor whole.
-    return [torch.linalg.vector_norm(torch.stack(foreach_norm(g.split(1 << 17), 2, exact))) for g in gradients]
+
+    def squared(piece: Tensor) -> Tensor:
+        return (wide := piece.to(exact)).dot(wide)
+
+    # A CPU's own norm would convert each tensor whole, and then sum on one core.
+    return [torch.stack([squared(piece) for piece in g.view(-1).split(1 << 17)]).sum().sqrt() for g in gradients]
 
 
 def idle_transfers(plan: Plan, body: Body, resting: Set[int]) -> frozenset[str]:
