@@ -11,6 +11,7 @@ The stages sit inside a search, because only a lowered plan shows whether it fit
             3. plan                                                  Policy.decide
             4. lower, as far as addresses                            Packed
           finish lowering, and simulate the step                     Packed.program, Outcome.seconds
+    on this machine's CPU, time its blocks                           with_block_times
     5. verify the plan that wins                                     verify
 """
 
@@ -23,7 +24,8 @@ from typing import Any, Unpack
 import torch
 from torch import nn
 
-from lazytrain.compiler.cost.hardware import is_this_gpu
+from lazytrain.compiler.cost.block_times import with_block_times
+from lazytrain.compiler.cost.hardware import is_this_machine
 from lazytrain.compiler.distributed.layouts import Candidate, candidates
 from lazytrain.compiler.planner.cutting import part_counts, with_fewest_parts
 from lazytrain.compiler.planner.search import Outcome, Search
@@ -129,12 +131,15 @@ class Compiler:
         if options.micro_batches not in ("auto", count):
             raise OptionError(f"micro_batches={options.micro_batches}, but the list has {count}. Leave it out.")
         own = count if isinstance(self._listed, OwnMicroBatches) else math.ceil(count / options.mesh.dp)
-        return replace(request, options=options.model_copy(update={"micro_batches": own}))
+        return replace(request, options=options.model_copy(update={"micro_batches": own}), listed=True)
 
     def search(self, request: Request) -> Search:
+        return Search(self._shapes(request), request)
+
+    def _shapes(self, request: Request) -> Shapes:
         traces = self.traces(request)
         num_parts = int(request.options.micro_batches) if self._listed else 1
-        return Search(Shapes(traces, (traces.rows or 1) * num_parts, in_expectation=request.in_expectation), request)
+        return Shapes(traces, (traces.rows or 1) * num_parts, in_expectation=request.in_expectation)
 
     def traces(self, request: Request) -> Traces:
         """The traces of one rank's share of the model and the batch."""
@@ -212,7 +217,7 @@ class Compiler:
                 problem.num_in_step,
                 "" if facts and facts.kept_apart else " The balance loss is taken for each micro-batch alone.",
             )
-        return Plan(
+        plan = Plan(
             model_type=type(self._model).__name__,
             options=request.options,
             hardware=request.hardware,
@@ -235,6 +240,8 @@ class Compiler:
             programs=outcome.programs,
             solver=outcome.solver,
         )
+        shapes = self._shapes(request)
+        return with_block_times(plan, problem, shapes.subject, shapes.micro_batch(problem.num_in_step))
 
     def _tuned(self, request: Request) -> tuple[Request, Outcome]:
         return with_fewest_parts(self._model, self._weights, request, self._tuned_as_cut)
@@ -320,4 +327,5 @@ class Compiler:
 
 
 def _target(request: Request) -> Target:
-    return Target(request.options.device, is_this_gpu(request.hardware), request.budgets["device"])
+    device = request.options.device
+    return Target(device, device == "cuda" and is_this_machine(request.hardware), request.budgets["device"])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from lazytrain.compiler.api import Compiler
+from lazytrain.compiler.cost.block_times import with_block_times
 from lazytrain.compiler.cost.problem import Problem
 from lazytrain.compiler.planner.fitting import Fitting
 from lazytrain.compiler.planner.search import Search
@@ -58,7 +59,9 @@ def _plan(plan: Plan, compiler: Compiler, hardware: Hardware) -> Plan | None:
     }
     changes |= {"update_timing": outcome.update_timing, "programs": outcome.programs, "solver": outcome.solver}
     new = plan.model_copy(update=changes)
-    return new if _update_sites(new) == problem.update_sites else None
+    if _update_sites(new) != problem.update_sites:
+        return None
+    return with_block_times(new, problem, shapes.subject, shapes.micro_batch(problem.num_in_step))
 
 
 def _same_problem(plan: Plan, fitting: Fitting) -> Problem:

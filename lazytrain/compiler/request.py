@@ -110,6 +110,7 @@ class Request:
     fixed_budgets: dict[Tier, int]  # those that do not depend on what is free right now
     ranks: Ranks = field(default_factory=Ranks)
     in_expectation: bool = False  # whether `auto` may split a batch whose gradient only keeps its expectation
+    listed: bool = False  # whether the example is a list, whose length pins the micro-batches
     hasty: bool = False  # whether the first plan that fits will do
     expert_parts: int = 1  # into which each mixture's experts are cut
 

@@ -133,7 +133,7 @@ def make_problem(
         own = [pair for pair in zip(calls, layers, strict=True) if pair[1].layer.segment % num_stages == stage]
         held = [groups[index] for index in {index for _, costed in own for index in costed.layer.groups}]
         outside.append(_outside(own, held, parameters, options, prices, num_threads, graph.fragmentation_bytes))
-    return Problem(options, prices, parameters, groups, tuple(layers), graph.loss_chunk_rows, tuple(outside), staged)
+    return Problem(options, prices, parameters, groups, tuple(layers), graph, tuple(outside), staged)
 
 
 def _outside(

@@ -43,6 +43,11 @@ class Prices:
         """Whether a step has several micro-batches, which then run on threads and add up their gradients."""
         return self.num_micro_batches * self.num_passes > 1
 
+    @property
+    def is_threaded(self) -> bool:
+        """Whether micro-batches each have intra-op threads of their own."""
+        return self.accumulates and self.hardware.num_threads > 1
+
     def seconds(
         self, work: Work, timing: Timing | None = None, python_kernels: float = 0, copied_bytes: int = 0
     ) -> float:
@@ -59,8 +64,7 @@ class Prices:
         launching += python_kernels * hardware.kernel_seconds
         if not on_cpu:
             return max(computing, launching)
-        threaded = self.num_micro_batches > 1 and hardware.num_threads > 1
-        return (computing + launching) * (_THREADED_SLOWDOWN if threaded else 1)
+        return (computing + launching) * (_THREADED_SLOWDOWN if self.is_threaded else 1)
 
     def _device_seconds(self, work: Work) -> float:
         hardware = self.hardware

@@ -9,6 +9,7 @@ from lazytrain.compiler.cost.model import Prices
 from lazytrain.compiler.distributed import pipeline
 from lazytrain.compiler.distributed.collectives import Collectives, total_seconds
 from lazytrain.compiler.distributed.traffic import ring_bytes, sums
+from lazytrain.compiler.trace.graph import LayerGraph
 from lazytrain.ir.base import TIERS, Tier
 from lazytrain.ir.model import Group, Layer, Parameter, stages_by_group
 from lazytrain.ir.ops import REPLAYED_MODES, Exchange, Mode, Role
@@ -60,12 +61,16 @@ class Problem:
     parameters: tuple[Parameter, ...]
     groups: tuple[Group, ...]
     layers: tuple[LayerCost, ...]
-    loss_chunk_rows: int | None
+    graph: LayerGraph
     outside_by_stage: tuple[dict[Tier, Memory], ...]
     staged: bool  # whether the disk is reached through the host, as a GPU must
     update_sites: tuple[Tier, ...] = ()  # by group; empty if they are free to choose
     stage: int = 0
     num_in_step: int = 1  # micro-batches, in all passes together
+
+    @property
+    def loss_chunk_rows(self) -> int | None:
+        return self.graph.loss_chunk_rows
 
     @property
     def stages(self) -> list["Problem"]:
@@ -212,7 +217,9 @@ class Problem:
         return self.prices.exchange_seconds(exchange.axes, exchange.sent_bytes)
 
     def norm_seconds(self, group: Group) -> float:
-        traffic = self.prices.traffic_seconds(group.moved_bytes("gradients"))
+        # A CPU first copies 16 bits to fp32, which it writes and reads again.
+        is_widened = self.options.device == "cpu" and "16" in (group.gradient_dtype or "")
+        traffic = self.prices.traffic_seconds(group.moved_bytes("gradients") * (5 if is_widened else 1))
         return traffic + python_time.norm(group) * self.prices.hardware.kernel_seconds
 
     def route(self, source: Tier, destination: Tier) -> list[tuple[Tier, Tier]]:

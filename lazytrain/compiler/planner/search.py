@@ -255,7 +255,7 @@ class Search:
             f"{BUDGET_OPTIONS[tier]} to {round_up(needs[tier], MIB) // MIB}MiB" for tier in TIERS if tier in needs
         ]
         remedy = f"Raise {' or '.join(raises)}" if raises else "No one budget is enough alone: raise several"
-        pins = [*self._pins, *["micro_batches"] * (self._options.micro_batches != "auto")]
+        pins = [*self._pins, *["micro_batches"] * (self._options.micro_batches != "auto" and not self._request.listed)]
         pins += ["policy"] * self._policy.is_baseline
         freed = f", or leave {' and '.join(pins)} to the compiler" if pins else ""
         stored, room = _stored_bytes(self._whole(frozenset())), sum(self._budgets.values())

@@ -1,7 +1,7 @@
 """The shapes that a step can be given: where the model is cut, and into how many parts the batch is split."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from unittest.mock import patch
@@ -39,6 +39,9 @@ class Traces:
         self.subject, self.rows = subject, self._rows.count
         self._graphs: dict[tuple[frozenset[str], int, bool], LayerGraph] = {}
 
+    def resized(self, rows: int) -> Batch:
+        return self._rows.resized(rows)
+
     def graph(self, opened: frozenset[str], rows: int, lean: bool) -> LayerGraph:
         """The layer graph of a micro-batch of `rows` at one cut, traced on first use."""
 
@@ -51,8 +54,8 @@ class Traces:
         if key not in self._graphs:
             # `lean` changes only the chunks of the loss, so a graph that has none serves both ways.
             same = other if other and other.loss_chunk_rows is None else None
-            with self.subject.cut.attached() if self.subject.cut else nullcontext():
-                self._graphs[key] = same or trace_layers(self.subject, self._rows.resized(rows), opened, loss_rows)
+            with self.subject.attached():
+                self._graphs[key] = same or trace_layers(self.subject, self.resized(rows), opened, loss_rows)
         return self._graphs[key]
 
     @property
@@ -112,6 +115,10 @@ class Shapes:
                 "micro-batches would overwrite for each other. Use micro_batches=1."
             )
         return graph
+
+    def micro_batch(self, count: int) -> Batch:
+        """The largest of `count` micro-batches."""
+        return self.traces.resized(-(-self.rows // count))
 
     def _graph_of(self, opened: frozenset[str], rows: int, lean: bool) -> LayerGraph:
         return self.traces.graph(opened, rows, lean)

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
@@ -9,9 +10,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from lazytrain.compiler.trace.measurements import Call
+from lazytrain.compiler.trace.timing import Stopwatch, TimingTracer
 from lazytrain.compiler.trace.tracer import Subject, Tracer
 from lazytrain.compiler.trace.values import CPU, Known, Values
 from lazytrain.errors import DoesNotFit, LazyTrainError, ModelError
+from lazytrain.models.layers import structure
 from lazytrain.system import heap
 from lazytrain.system.cuda_allocator import capped, expandable_segments
 
@@ -41,7 +45,7 @@ def traced(
         for known, may_imitate in _WAYS:
             tracer = Tracer(subject, layers, heads, Values(known, device), may_imitate=may_imitate)
             try:
-                with _thread_setup(subject, tracer.values):
+                with thread_setup(subject, tracer.values):
                     return action(tracer)
             except LazyTrainError:
                 raise
@@ -61,9 +65,18 @@ def measured(action: Action[Tracer], subject: Subject, layers: Mapping[str, nn.M
     """Trace on real tensors on the plan's own GPU, to time the blocks. None if it is absent or the trace fails."""
     if not subject.target.is_here or cheap.values.device == CPU:
         return None
-    tracer = Tracer(subject, layers, cheap.chunk_rows, Values("everything", cheap.values.device), timed=True)
+    structures = {path: structure(layer) for path, layer in layers.items()}
+    alike = Counter(structures.values())
+
+    def is_repeated(call: Call) -> bool:
+        return alike[structures[call.path]] > 1
+
+    def measure(call: Call, stopwatch: Stopwatch) -> None:
+        call.forward.timing, call.backward.timing = stopwatch.quickest()
+
+    tracer = TimingTracer(subject, layers, cheap.chunk_rows, cheap.values.device, is_repeated, measure)
     try:
-        with _thread_setup(subject, tracer.values):
+        with thread_setup(subject, tracer.values):
             return action(tracer)
     except Exception as error:  # most often the batch is too large for the budget, and the search will split it
         _log.debug("The blocks could not be timed: %r", error)
@@ -95,7 +108,7 @@ def _refusal(subject: Subject, failures: list[Exception]) -> LazyTrainError:
 
 
 @contextmanager
-def _thread_setup(subject: Subject, values: Values) -> Iterator[None]:
+def thread_setup(subject: Subject, values: Values) -> Iterator[None]:
     """Silence warnings during a trace, and keep real tensors on a GPU inside the budget."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import flop_registry
 from lazytrain.hooks.compression import Need
 from lazytrain.ir.mesh import LayerAxis
 from lazytrain.ir.ops import LayerAction, Mode
-from lazytrain.models.quantised.packed import UNPACK, Unpacking
+from lazytrain.models.quantised.packed import UNPACK, Packed, Unpacking
 from lazytrain.system.internals import DispatchMode, Operator, tree_leaves
 
 # These touch only the rows that they are given, however large the table.
@@ -65,6 +65,8 @@ class WorkCounter(DispatchMode):
     work = Work()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Packed in types:
+            return NotImplemented  # it unpacks, and the operators that it runs come back here
         result = func(*args, **(kwargs or {}))
         inputs, outputs = ([leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in (args, result))
         self.work += work_of(func, args, kwargs or {}, result, inputs, outputs)

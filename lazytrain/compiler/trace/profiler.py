@@ -97,8 +97,7 @@ class OpProfiler(DispatchMode):
         )
         self.weight_storages[storage_key(storage)] = index
         if in_scope and not self._fake and self.device != CPU:
-            with self.paused():
-                self._fill(stand_in)  # an extension may read it without an operator
+            self.fill(stand_in)  # an extension may read it without an operator
         return stand_in
 
     def retire(self, stand_in: StandIn) -> None:
@@ -210,6 +209,11 @@ class OpProfiler(DispatchMode):
                     self.used_elsewhere.add(stand_in.index)
                 if not self._fake:
                     self._fill(stand_in)
+
+    def fill(self, stand_in: StandIn) -> None:
+        """Give a stand-in its values now, for code that the profiler does not see."""
+        with self.paused():
+            self._fill(stand_in)
 
     def _fill(self, stand_in: StandIn) -> None:
         leaf, storage = stand_in.stored, stand_in.stored.untyped_storage()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,7 +18,6 @@ from lazytrain.compiler.trace.measurements import Call, Pass, Work
 from lazytrain.compiler.trace.profiler import Observer, OpProfiler, StandIn
 from lazytrain.compiler.trace.rollback import Caches, ProgramState
 from lazytrain.compiler.trace.sharding import CountingPeers, Share, SplitPositions
-from lazytrain.compiler.trace.timing import Stopwatch
 from lazytrain.compiler.trace.traced_call import TracedCall
 from lazytrain.compiler.trace.values import CPU, Values
 from lazytrain.distributed.expert_parts import CutExperts
@@ -30,14 +29,13 @@ from lazytrain.hooks.lazy_logits import finish
 from lazytrain.hooks.mixed_types import mixed_types
 from lazytrain.hooks.provenance import tapping
 from lazytrain.hooks.randomness import generators_untouched
-from lazytrain.hooks.shortcuts import has_large_table
 from lazytrain.hooks.snapshot import Contents
 from lazytrain.hooks.stash import SharedStorages, tensors_in
 from lazytrain.hooks.walk import Binding, Overrides, Walk, intercepted
 from lazytrain.ir.base import Device
 from lazytrain.ir.mesh import LAYER_AXES, Axis
 from lazytrain.ir.precision import Precision
-from lazytrain.models.layers import find_layers, structure
+from lazytrain.models.layers import find_layers
 from lazytrain.models.prepare import (
     TrainingSettings,
     buffer_dtypes,
@@ -46,7 +44,6 @@ from lazytrain.models.prepare import (
     is_transformers_model,
 )
 from lazytrain.models.weights import Weight, bound_for_call, order_kept
-from lazytrain.system.internals import version
 
 
 class NeedsWholeModel(ModelError):
@@ -78,12 +75,15 @@ class Subject:
     def layers(self, opened: Collection[str]) -> dict[str, nn.Module]:
         return self.cut.layers(frozenset(opened)) if self.cut else find_layers(self.model, opened)
 
+    def attached(self) -> AbstractContextManager[Any]:
+        """Give the model the parts that its experts are cut into, if any, for a trace."""
+        return self.cut.attached() if self.cut else nullcontext()
+
 
 class Tracer(Walk):
     """Walks one training step, and measures each call of a layer into `calls`.
 
-    `chunk_rows` names the layers that may hold the head, with the rows in a chunk of the loss. A `timed` trace also
-    times the first call of each repeated block.
+    `chunk_rows` names the layers that may hold the head, with the rows in a chunk of the loss.
     """
 
     skips_ignored_rows = False
@@ -96,7 +96,6 @@ class Tracer(Walk):
         values: Values,
         *,
         may_imitate: bool = True,
-        timed: bool = False,
     ) -> None:
         super().__init__()
         self._subject, self._layers, self.chunk_rows, self.values = subject, layers, chunk_rows, values
@@ -122,10 +121,6 @@ class Tracer(Walk):
         may_imitate &= not any(path.startswith(inside_wraps) for path in layers)
         self.identical = IdenticalBlocks(layers, self.profiler, fake=self.values.fake, enabled=may_imitate)
         self.chunked_heads: set[str] = set()
-        # A split block would be timed without its collectives.
-        structures = {path: structure(layer) for path, layer in layers.items()} if timed else {}
-        alike, whole = Counter(structures.values()), subject.share.tp == subject.share.ep == 1
-        self._timed = {path for path, built in structures.items() if alike[built] > 1 and whole}
 
     @contextmanager
     def prepared(self, batch: Batch) -> Iterator[Batch]:
@@ -261,19 +256,13 @@ class Tracer(Walk):
         )
         self._last_run = position
         binding.adjust(Overrides((weight for weight, _ in binding.pairs), self._usual))
-        chunk_rows, inputs = self.chunk_rows.get(path), tensors_in((args, *kwargs.values()))
-        timed = path in self._timed and not (chunk_rows or has_large_table(module))
-        stopwatch, versions = timed and Stopwatch(module, args, kwargs, self.values.device), list(map(version, inputs))
+        call = partial(self._record, traced_call, module, run, args, kwargs)
+        return self._run_bound(module, call, binding, traced_call.hooks, self.chunk_rows.get(path), first=True)
 
-        def call() -> Any:
-            output = traced_call.record(module, run, args, kwargs)
-            if stopwatch and versions == list(map(version, inputs)):
-                with suppress(torch.OutOfMemoryError):  # it holds all the block's gradients at once
-                    timings = stopwatch.measure(run, [leaf for _, leaf in binding.pairs])
-                    traced_call.call.forward.timing, traced_call.call.backward.timing = timings
-            return output
-
-        return self._run_bound(module, call, binding, traced_call.hooks, chunk_rows, first=True)
+    def _record(
+        self, traced_call: TracedCall, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        return traced_call.record(module, run, args, kwargs)
 
     def _bind(self, indices: Sequence[int], position: int | None) -> Binding:
         """Make stand-ins for the weights of the layer at `position`, or with None for code outside all layers."""

@@ -94,6 +94,15 @@ def test_needs_are_the_smallest_budgets_to_within_five_percent(kind, budgets, po
             compiler.plan(options | {BUDGET_OPTIONS[tier]: int(0.95 * nbytes)})
 
 
+def test_the_error_does_not_advise_to_free_the_micro_batches_that_a_list_pins():
+    model, batch = large_stack(3, 2)
+    options = {"hardware": plans.hardware("cuda"), "device_memory": "10MiB", "micro_batches": 2}
+    with pytest.raises(DoesNotFit, match="leave micro_batches to the compiler"):
+        Compiler(model, batch).plan(options)
+    with pytest.raises(DoesNotFit, match=r"use shorter rows or a smaller batch\.$"):
+        Compiler(model, [batch, batch]).plan(options)
+
+
 def test_when_no_one_budget_is_enough_the_error_says_so():
     options = {"hardware": plans.hardware("cuda"), "device_memory": "10MiB", "host_memory": "1MiB", "disk": 0}
     with pytest.raises(DoesNotFit, match="No one budget is enough alone") as refusal:

@@ -21,7 +21,7 @@ from lazytrain.ir.hardware import Hardware
 from lazytrain.system.machine import cache_folder, default_scratch, scratch_mount
 
 # Raise this when the measurements change their meaning, so that cached ones are renewed.
-_METHOD_VERSION = 7
+_METHOD_VERSION = 8
 # A profile that was taken while other work ran understates the machine, so it is kept only this long.
 _BUSY_PROFILE_SECONDS = 6 * 3600
 
@@ -51,8 +51,16 @@ def this_machine(device: Device) -> Hardware:
     return hardware
 
 
-def is_this_gpu(hardware: Hardware) -> bool:
-    return hardware.device == "cuda" and torch.cuda.is_available() and hardware.name == torch.cuda.get_device_name()
+def is_this_machine(hardware: Hardware) -> bool:
+    """Whether a profile is of a device like this machine's, so that blocks can be timed here."""
+    return (hardware.device == "cpu" or torch.cuda.is_available()) and hardware.name == device_name(hardware.device)
+
+
+def device_name(device: Device) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"CPU ({model}), {torch.get_num_threads()} threads"
 
 
 def remember(device: Device, hardware: Hardware) -> None:

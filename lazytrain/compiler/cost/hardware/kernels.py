@@ -1,5 +1,6 @@
 """Microbenchmarks of how fast a device computes and copies, on tensors that are not in its cache."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from lazytrain.compiler.trace.measurements import WorkCounter
 from lazytrain.ir.base import Device
+from lazytrain.ir.hardware import Hardware
 from lazytrain.ir.precision import NUMERICS, Precision
 from lazytrain.models.prepare import compute_dtype
 from lazytrain.optim.adamw import AdamWRule
@@ -22,10 +24,11 @@ from lazytrain.optim.rule import Hyperparameters, Rule
 from lazytrain.system.sizes import MIB
 
 _SETTINGS = Hyperparameters(lr=1e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01)
+_REFERENCE_SIZE = 768
 
 
-def _seconds(action: Callable[[], object], device: Device, sample_seconds: float = 0.12) -> float:
-    """The median time of one call, after a first that warms up."""
+def _seconds(action: Callable[[], object], device: Device, sample_seconds: float = 0.06) -> float:
+    """The mean time of one call, after a first that warms up."""
     samples: list[float] = []
     while len(samples) < 3 or sum(samples[1:]) < sample_seconds:
         started = time.perf_counter()
@@ -33,7 +36,7 @@ def _seconds(action: Callable[[], object], device: Device, sample_seconds: float
         if device == "cuda":
             torch.cuda.synchronize()
         samples.append(time.perf_counter() - started)
-    return statistics.median(samples[1:])
+    return statistics.mean(samples[1:])
 
 
 def _flops(action: Callable[[], object], device: Device, memory_rate: float) -> float:
@@ -47,10 +50,22 @@ def _flops(action: Callable[[], object], device: Device, memory_rate: float) -> 
 
 def matmul_rate(device: Device, dtype: torch.dtype, memory_rate: float) -> float:
     """FLOPs per second of a linear layer. A CPU without bf16 can be a hundred times slower, so it starts small."""
-    for size in (8192,) if device == "cuda" else (128, 768):
+    for size in (8192,) if device == "cuda" else (128, _REFERENCE_SIZE):
         if (rate := _flops(linear_layer(size, device, dtype), device, memory_rate)) < 5e9:
             break
     return rate
+
+
+def reference_matmuls() -> Callable[[], object]:
+    """The matmuls that give a CPU's `fp32_flops`, in little memory, to tell how fast it is at this moment."""
+    inputs, weight = (torch.full((_REFERENCE_SIZE, _REFERENCE_SIZE), 0.1, dtype=torch.float32) for _ in range(2))
+    return lambda: [len(left @ right) for left, right in ((inputs, weight.T), (inputs, weight), (inputs.T, weight))]
+
+
+def reference_seconds(hardware: Hardware) -> float:
+    """How long `reference_matmuls` take according to a profile."""
+    flops, nbytes = 2 * _REFERENCE_SIZE**3, 5 * 4 * _REFERENCE_SIZE**2  # `work_of` counts each operand twice
+    return 3 * (flops / hardware.fp32_flops + nbytes / (hardware.memory_rate or math.inf))
 
 
 def linear_layer(size: int, device: Device, dtype: torch.dtype) -> Callable[[], object]:

@@ -1,5 +1,6 @@
-"""Measures this machine in about twenty seconds. Run as a module, it prints the profile as JSON."""
+"""Measures this machine in about half a minute. Run as a module, it prints the profile as JSON."""
 
+import statistics
 import sys
 from pathlib import Path
 from typing import cast
@@ -7,7 +8,7 @@ from typing import cast
 import psutil
 import torch
 
-from lazytrain.compiler.cost.hardware import kernels
+from lazytrain.compiler.cost.hardware import device_name, kernels
 from lazytrain.compiler.cost.hardware.links import disk_rates
 from lazytrain.ir.base import Device
 from lazytrain.ir.hardware import Hardware
@@ -19,15 +20,17 @@ from lazytrain.system.sizes import MIB
 # For a machine with no usable disk: no plan made here will use one, and a SATA drive is a fair guess for others.
 _UNMEASURED_DISK_RATE = 5e8
 _QUIET_PERCENT = 25
+_PASSES = 3  # before the disk is measured, and again after
 
 
 def measure(device: Device, scratch: Path | None) -> Hardware:
     on_gpu, load = device == "cuda", psutil.cpu_percent(interval=0.3)
-    # The profile is cached, so a passing disturbance must not reach it: keep the better of two passes.
-    first, disk, second = _rates(device), disk_rates(scratch), _rates(device)
-    rates = {name: max(first[name], second.get(name, 0.0)) for name in first}
+    # A shared machine's speed wanders, and a step meets its usual speed, not its best. So the passes are spread out.
+    passes, disk = [_rates(device) for _ in range(_PASSES)], disk_rates(scratch)
+    passes += [_rates(device) for _ in range(_PASSES)]
+    rates = {name: statistics.median(each[name] for each in passes if name in each) for name in passes[0]}
     figures = {
-        "name": torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
+        "name": device_name(device),
         "device": device,
         "capacity_bytes": {
             "device": int((torch.cuda.mem_get_info()[0] if on_gpu else free_memory()) * 0.9),
