@@ -125,6 +125,9 @@ def planned(job: Job, batch: Batch, facts: dict[str, Any]) -> Iterator[Step]:
     plan = lazytrain.compile(model, batch, device=job.device, precision=job.precision, **job.options)
     facts |= {"compile_seconds": time.perf_counter() - started, "predicted_seconds": plan.step_seconds}
     facts |= {"predicted_bytes": plan.peak_bytes, "budgets": plan.budgets}
+    facts["adapter_bytes"] = sum(each.nbytes for each in model.parameters() if job.lora and each.requires_grad)
+    if job.plan_file:
+        plan.save(job.plan_file)
     with lazytrain.runtime.execute(plan, model, lr=LR) as run:
         yield lambda batch: run.step(batch).loss
         sizes = {buffer.id: buffer.nbytes for buffer in run._engine.tiers.program.buffers}

@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -37,6 +37,7 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)  # for lazytrain.compile
     lora: dict[str, Any] = field(default_factory=dict)  # the rank and dropout of adapters, which only we take
     ranks: int = 1
+    plan_file: str = ""  # where to save our plan
     waits: bool = False  # for a line of input before each step
 
 
@@ -51,14 +52,15 @@ def run_job(job: Job) -> dict[str, Any]:
     return json.loads(next(line for line in reversed(result.stdout.splitlines()) if line.startswith('{"')))
 
 
-def run_together(jobs: dict[str, Job]) -> dict[str, dict[str, Any]]:
-    return take_turns({name: _command(replace(job, waits=True)) for name, job in jobs.items()})
+def run_together(jobs: dict[str, Job], between: Callable[[], None] = lambda: None) -> dict[str, dict[str, Any]]:
+    return take_turns({name: _command(replace(job, waits=True)) for name, job in jobs.items()}, between)
 
 
-def take_turns(commands: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+def take_turns(commands: dict[str, list[str]], between: Callable[[], None] = lambda: None) -> dict[str, dict[str, Any]]:
     """All stay open and take one step each in turn, so that even a short disturbance reaches them alike.
 
-    A command prints `WAITING` and reads a line before each step, and prints its result as JSON.
+    A command prints `WAITING` and reads a line before each step, and prints its result as JSON. `between` is called
+    before each round of steps, and after the last.
     """
 
     def advance(name: str) -> str:
@@ -75,9 +77,11 @@ def take_turns(commands: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
             stack.callback(processes[name].kill)
             lines[name] = advance(name)
         while waiting := [name for name, line in lines.items() if line.startswith(WAITING)]:
+            between()
             for name in waiting:
                 print(file=processes[name].stdin, flush=True)
                 lines[name] = advance(name)
+    between()
     return {name: json.loads(line) for name, line in lines.items()}
 
 
