@@ -20,18 +20,20 @@ from lazytrain.ir.base import Device
 from lazytrain.system.scratch import ScratchFile, aligned_memory
 from lazytrain.system.sizes import MIB
 
-_DISK_BYTES, _DISK_CALL_BYTES, _DISK_SECONDS = 256 * MIB, 16 * MIB, 0.35
+_DISK_BYTES, _DISK_SECONDS, _DISK_ROUNDS = 256 * MIB, 0.1, 12
+# A CPU's plans move smaller chunks, which are slower and disturb the cores more.
+_DISK_CALL_BYTES = {"cpu": 4 * MIB, "cuda": 16 * MIB}
 _CHUNK_NUMEL = {"cpu": 1 << 21, "cuda": 1 << 26}
 _REPEATS = 7
 
 
-def disk_rates(scratch: Path | None) -> tuple[float, float, float] | None:
+def disk_rates(scratch: Path | None, device: Device) -> tuple[float, float, float] | None:
     """The disk's bytes per second read and written while the cores compute, and the share of speed that those lose."""
     if scratch is None:
         return None
     memory = memoryview(aligned_memory(_DISK_BYTES))
     torch.frombuffer(memory, dtype=torch.float32).uniform_()
-    compute = linear_layer(512, "cpu", torch.float32)
+    compute, call_bytes = linear_layer(512, "cpu", torch.float32), _DISK_CALL_BYTES[device]
 
     def calls_a_second(action: Callable[[], object]) -> float:
         started, count = time.perf_counter(), 0
@@ -41,17 +43,17 @@ def disk_rates(scratch: Path | None) -> tuple[float, float, float] | None:
         return count / seconds
 
     def beside_compute(move: Callable[[int, memoryview], None]) -> tuple[float, float]:
-        pieces = cycle((at, memory[at : at + _DISK_CALL_BYTES]) for at in range(0, _DISK_BYTES, _DISK_CALL_BYTES))
+        pieces = cycle((at, memory[at : at + call_bytes]) for at in range(0, _DISK_BYTES, call_bytes))
         with ThreadPoolExecutor(1) as thread:
             moves = thread.submit(calls_a_second, lambda: move(*next(pieces)))
             speed = calls_a_second(compute)
-        return moves.result() * _DISK_CALL_BYTES, speed
+        return moves.result() * call_bytes, speed
 
     rounds = []
     try:
         with closing(ScratchFile(scratch, _DISK_BYTES)) as file:
             file.write(0, memory)
-            for _ in range(3):
+            for _ in range(_DISK_ROUNDS):
                 alone, reading, writing = calls_a_second(compute), beside_compute(file.read), beside_compute(file.write)
                 rounds.append((reading[0], writing[0], 1 - (reading[1] + writing[1]) / 2 / alone))
     except StorageError:

@@ -26,7 +26,7 @@ _PASSES = 3  # before the disk is measured, and again after
 def measure(device: Device, scratch: Path | None) -> Hardware:
     on_gpu, load = device == "cuda", psutil.cpu_percent(interval=0.3)
     # A shared machine's speed wanders, and a step meets its usual speed, not its best. So the passes are spread out.
-    passes, disk = [_rates(device) for _ in range(_PASSES)], disk_rates(scratch)
+    passes, disk = [_rates(device) for _ in range(_PASSES)], disk_rates(scratch, device)
     passes += [_rates(device) for _ in range(_PASSES)]
     rates = {name: statistics.median(each[name] for each in passes if name in each) for name in passes[0]}
     figures = {
