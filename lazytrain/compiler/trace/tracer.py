@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lazytrain.compiler.trace.cuda_kernels import as_on_cuda
 from lazytrain.compiler.trace.dataflow import DataFlow
@@ -112,6 +113,7 @@ class Tracer(Walk):
         self._traced_calls: list[TracedCall] = []
         self._num_calls: Counter[str] = Counter()
         self._leaves: list[Tensor] = []
+        self._hooks: list[RemovableHandle] = []
         self._in_scope: list[StandIn] = []
         self._usual: dict[Weight, Tensor] = {}  # what stands for each weight outside its layer
         self._pass = Pass()
@@ -273,7 +275,7 @@ class Tracer(Walk):
             binding.pairs.append((self._subject.weights[stand_in.index], leaf))
             binding.deposits[id(leaf)] = partial(self._deposit, position or 0, leaf) if leaf.requires_grad else None
             if leaf.requires_grad:
-                leaf.register_post_accumulate_grad_hook(partial(self._deliver, position))
+                self._hooks.append(leaf.register_post_accumulate_grad_hook(partial(self._deliver, position)))
                 self._leaves.append(leaf)
         return binding
 
@@ -345,6 +347,8 @@ class Tracer(Walk):
 
     def _clean_up(self) -> None:
         self.profiler.close()
+        while self._hooks:  # the collector cannot see a cycle through them
+            self._hooks.pop().remove()
         self._traced_calls, self._leaves, self._in_scope, self.heads = [], [], [], []
         self._usual = {}
         self.identical.close()

@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -100,3 +102,11 @@ def test_timing_leaves_the_model_and_the_generator_as_they_were():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_no_trace_outlives_compile():
+    model = Model()
+    planned(model=model)
+    model = weakref.ref(model)  # which every trace refers to
+    gc.collect()
+    assert model() is None
