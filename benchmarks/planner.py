@@ -2,6 +2,7 @@
 
 python -m benchmarks.planner tables     the paper's H800 and RTX 3090 tables beside ours
 python -m benchmarks.planner compile    time and memory of the whole `compile` command, 64 to 640 layers and GPT-OSS
+python -m benchmarks.planner budgets    whether a larger budget ever gives a slower plan
 """
 
 import argparse
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +143,23 @@ def print_compile_costs() -> None:
     print(*table([heads, *(compile_row(*case) for case in cases)]), sep="\n")
 
 
+def print_budget_sweeps() -> None:
+    sweeps = [
+        ("3B", 8, "rtx4090", "device_memory", (3, 4, 5, 6, 8, 10, 12, 16, 20, 22)),
+        ("3B", 8, "rtx4090", "host_memory", (2, 4, 8, 16, 24, 32, 48, 64, 112)),
+        ("7B", 64, "h100", "device_memory", (8, 12, 16, 24, 32, 40, 56, 76)),
+        ("7B", 64, "rtx4090", "host_memory", (8, 16, 32, 64, 96, 128, 200)),
+    ]
+    for name, batch, hardware, budget, sizes in sweeps:
+        compiler = compiler_for(CONFIGS[name], batch)
+        seconds = [compiler.plan({"hardware": hardware, budget: f"{size}GiB"}).step_seconds for size in sizes]
+        worst = max(each / best for each, best in zip(seconds, accumulate(seconds, min), strict=True))
+        steps = ", ".join(f"{size} GiB {each:.2f} s" for size, each in zip(sizes, seconds, strict=True))
+        print(f"{name} on {hardware}, {budget}: {steps}. At most {worst - 1:.1%} slower than in less.", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("tables", "compile"), nargs="?", default="tables")
-    {"tables": print_tables, "compile": print_compile_costs}[parser.parse_args().what]()
+    commands = {"tables": print_tables, "compile": print_compile_costs, "budgets": print_budget_sweeps}
+    parser.add_argument("what", choices=commands, nargs="?", default="tables")
+    commands[parser.parse_args().what]()

@@ -44,9 +44,7 @@ class Coding(NamedTuple):
     workspace_bytes: int
 
 
-def make_problem(
-    subject: Subject, graph: LayerGraph, options: Options, prices: Prices, chunk_numel: int, *, staged: bool
-) -> Problem:
+def make_problem(subject: Subject, graph: LayerGraph, options: Options, prices: Prices, chunk_numel: int) -> Problem:
     """Price a traced graph: cut it into pipeline segments, group its parameters, and cost each layer's modes."""
     count, num_stages = prices.num_micro_batches, prices.mesh.pp
     # torch.compile cannot follow packed weights, or the parts of a mixture.
@@ -133,7 +131,7 @@ def make_problem(
         own = [pair for pair in zip(calls, layers, strict=True) if pair[1].layer.segment % num_stages == stage]
         held = [groups[index] for index in {index for _, costed in own for index in costed.layer.groups}]
         outside.append(_outside(own, held, parameters, options, prices, num_threads, graph.fragmentation_bytes))
-    return Problem(options, prices, parameters, groups, tuple(layers), graph, tuple(outside), staged)
+    return Problem(options, prices, parameters, groups, tuple(layers), graph, tuple(outside))
 
 
 def _outside(

@@ -63,7 +63,6 @@ class Problem:
     layers: tuple[LayerCost, ...]
     graph: LayerGraph
     outside_by_stage: tuple[dict[Tier, Memory], ...]
-    staged: bool  # whether the disk is reached through the host, as a GPU must
     update_sites: tuple[Tier, ...] = ()  # by group; empty if they are free to choose
     stage: int = 0
     num_in_step: int = 1  # micro-batches, in all passes together
@@ -221,6 +220,11 @@ class Problem:
         is_widened = self.options.device == "cpu" and "16" in (group.gradient_dtype or "")
         traffic = self.prices.traffic_seconds(group.moved_bytes("gradients") * (5 if is_widened else 1))
         return traffic + python_time.norm(group) * self.prices.hardware.kernel_seconds
+
+    @property
+    def staged(self) -> bool:
+        """Whether the disk is reached through the host, as a GPU must."""
+        return self.options.device == "cuda"
 
     def route(self, source: Tier, destination: Tier) -> list[tuple[Tier, Tier]]:
         """The links that a transfer crosses, in order."""

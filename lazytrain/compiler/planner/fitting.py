@@ -139,15 +139,15 @@ class Fitting:
             layers = (graph.resident, *(call.weights for call in graph.calls))
             largest = max(sum(subject.weights[index].numel for index in weights) for weights in layers)
             most, tightest = _MOST_CHUNK_NUMEL[options.device], self._budgets["device"]
-            tightest = min(tightest, self._budgets["host"] or tightest)
+            if options.device == "cuda":  # chunks from the disk pass through the host
+                tightest = min(tightest, self._budgets["host"] or tightest)
             chunk_numel = max(0 if shape.lean else min(most, tightest // 256), min(largest // 16, most), 1 << 14)
             # Only a shard of a chunk is updated, and NCCL needs no temporaries as large as the rest.
             chunk_numel *= options.mesh.dp if options.zero and options.device == "cuda" else 1
             per_pass = shape.per_pass or shape.num_micro_batches
             num_passes = math.ceil(shape.num_micro_batches / per_pass)
             prices = Prices(self._request.hardware, options.precision, per_pass, options.mesh, num_passes)
-            staged = options.device == "cuda"
-            problem = make_problem(subject, graph, options, prices, chunk_numel, staged=staged)
+            problem = make_problem(subject, graph, options, prices, chunk_numel)
             self._problems[shape] = replace(problem, num_in_step=shape.num_micro_batches)
         return self._problems[shape]
 

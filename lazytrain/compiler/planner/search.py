@@ -224,17 +224,10 @@ class Search:
         return best
 
     def fastest(self, problem: Problem, to_beat: float = math.inf) -> Outcome | None:
-        """The fastest plan for one problem. None if nothing fits, or a bound shows that nothing beats `to_beat`."""
-        # A CPU too reaches the disk through the host, if its host tier is large enough for that.
-        for staged in (True, False) if self._budgets["host"] and not problem.staged else (problem.staged,):
-            if outcome := self._with_best_spare(replace(problem, staged=staged), to_beat):
-                return outcome
-        return None
+        """The fastest plan for one problem. None if nothing fits, or a bound shows that nothing beats `to_beat`.
 
-    def _with_best_spare(self, problem: Problem, to_beat: float) -> Outcome | None:
-        """Plan with a little of the device left free, and then with all of it if that may be faster.
-
-        In a device that is filled to the last byte, transfers wait for addresses. Yet the memory may be worth more.
+        It plans with a little of the device left free, and then with all of it if that may be faster. In a device that
+        is filled to the last byte, transfers wait for addresses. Yet the memory may be worth more.
         """
         best = None
         for spare_share in (0.0,) if self._policy.is_baseline else (_SPARE_SHARE, 0.0):

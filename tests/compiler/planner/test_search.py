@@ -58,6 +58,12 @@ def test_with_room_for_everything_a_cpu_moves_and_recomputes_nothing():
     assert (plan.num_micro_batches, plan.peak_bytes["host"], plan.peak_bytes["disk"]) == (1, 0, 0)
 
 
+def test_a_cpu_does_not_reach_the_disk_through_a_host_tier_that_it_is_given():
+    options = {"hardware": plans.hardware("cpu"), "device_memory": "1GiB", "state_home": "disk"}
+    ops = plans.ops_of(verified(options | {"host_memory": "256MiB"}))
+    assert ("disk", "device") in {(op.reads[0].tier, op.writes[0].tier) for op in ops if op.kind == "transfer"}
+
+
 def test_one_problem_gives_one_plan():
     first, second = (verified(random_machine(3)) for _ in range(2))
     assert first.programs == second.programs
