@@ -9,19 +9,22 @@ from lazytrain.ir.simulate import simulate
 
 
 def slowed_by_disk(ops: tuple[Op, ...], hardware: Hardware) -> tuple[Op, ...]:
-    """The same ops, each with the time that it is predicted to lose."""
-    if not hardware.disk_drag:
+    """The same ops, each with the time that it is predicted to lose.
+
+    A transfer's fixed time is Python's, which holds the GIL, so all of it is lost.
+    """
+    if hardware.device != "cpu" and not hardware.disk_drag:
         return ops
     timeline = simulate(ops, hardware.device)
-    times, busy = [0.0], [0.0]  # how long the disk has been busy by each time
+    times, lost = [0.0], [0.0]  # what compute would have lost by each time
     for op, start, end in zip(ops, timeline.starts, timeline.ends, strict=True):
         if op.lane == "disk" and op.seconds:
             times += [start, end]
-            busy += [busy[-1], busy[-1] + op.seconds]
-    overlaps = numpy.interp(timeline.ends, times, busy) - numpy.interp(timeline.starts, times, busy)
+            lost += [lost[-1], lost[-1] + hardware.transfer_seconds + hardware.disk_drag * op.seconds]
+    losses = numpy.interp(timeline.ends, times, lost) - numpy.interp(timeline.starts, times, lost)
     return tuple(
-        op.model_copy(update={"seconds": op.seconds + hardware.disk_drag * float(overlap)})
-        if overlap > 0 and resource(op.lane, hardware.device) == "compute"
+        op.model_copy(update={"seconds": op.seconds + float(loss)})
+        if loss > 0 and resource(op.lane, hardware.device) == "compute"
         else op
-        for op, overlap in zip(ops, overlaps, strict=True)
+        for op, loss in zip(ops, losses, strict=True)
     )
