@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections import deque
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,13 +50,23 @@ def resident_mebibytes() -> float:
     return psutil.Process().memory_info().rss / MIB
 
 
-def growth(batch: dict[str, torch.Tensor]) -> None:
-    for depth in (20, 20, 200):  # the first warms up
-        model = Stack(depth)
-        plan = lazytrain.compile(model, batch, device="cpu", state_home="disk", device_memory="72MiB")
-        with lazytrain.runtime.execute(plan, model) as run:
-            seconds = statistics.median(run.step(batch).seconds for _ in range(9))
-            print(f"{depth} layers: {1e3 * seconds:.0f} ms a step, {run.peak_bytes['device'] / MIB:.0f} MiB of 72")
+def growth(batch: dict[str, torch.Tensor], budget: str) -> None:
+    """Two depths take their steps in turn. In a small budget, the deeper one has to move more for each layer."""
+    with ExitStack() as stack:
+        runs = {}
+        for depth in (20, 200):
+            model = Stack(depth)
+            plan = lazytrain.compile(model, batch, device="cpu", state_home="disk", device_memory=budget)
+            runs[depth] = stack.enter_context(lazytrain.runtime.execute(plan, model))
+        turns = [[run.step(batch).seconds for run in runs.values()] for _ in range(32)][2:]
+        for (depth, run), seconds in zip(runs.items(), zip(*turns, strict=True), strict=True):
+            moves = len(run.last_body.moved_bytes) / depth
+            print(
+                f"{depth} layers in {budget}: {1e3 * statistics.median(seconds):.0f} ms, {moves:.1f} transfers a layer"
+            )
+    print(
+        f"Ten times the layers take {statistics.median(deep / shallow for shallow, deep in turns):.1f} times the time."
+    )
 
 
 def endurance(batch: dict[str, torch.Tensor]) -> None:
@@ -72,6 +83,7 @@ def endurance(batch: dict[str, torch.Tensor]) -> None:
 
 if __name__ == "__main__":
     rows = {"rows": torch.randn(128, 256)}
-    growth(rows)
+    growth(rows, "72MiB")
+    growth(rows, "256MiB")
     endurance(rows)
     empty_ops()
