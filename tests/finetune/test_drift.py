@@ -52,5 +52,6 @@ def test_the_disk_is_measured_beside_the_cores(state, slowdown):
 
 def test_a_plan_is_repriced_as_the_compiler_prices_it():
     slow = measured(disk=10)
-    priced = lazytrain.compile(*plans.subject(), hardware=slow, **plans.PINS["unclipped"])
+    # With a host tier, the compiler would take the activations off the slow disk.
+    priced = lazytrain.compile(*plans.subject(), hardware=slow, host_memory=0, **plans.PINS["unclipped"])
     assert seconds_at(plans.compiled(*PLAN_OPTIONS), slow) == pytest.approx(priced.step_seconds, rel=0.05)

@@ -56,15 +56,17 @@ class Prices:
         `timing` replaces the estimate if the work was timed. The run adds Python's time for `python_kernels` more
         kernels, and a copy of `copied_bytes`.
         """
-        hardware = self.hardware
-        on_cpu = hardware.device == "cpu"
-        launching = work.num_kernels * hardware.kernel_seconds * (_COLD_CODE_SLOWDOWN if on_cpu else 1)
-        computing, launching = timing or (self._device_seconds(work), launching)
+        computing, launching = timing or (self._device_seconds(work), self.python_seconds(work.num_kernels))
         computing += self.traffic_seconds(2 * copied_bytes)
-        launching += python_kernels * hardware.kernel_seconds
-        if not on_cpu:
+        launching += self.python_seconds(python_kernels)
+        if self.hardware.device != "cpu":
             return max(computing, launching)
         return (computing + launching) * (_THREADED_SLOWDOWN if self.is_threaded else 1)
+
+    def python_seconds(self, num_kernels: float) -> float:
+        """Python's time for launching this many kernels, or for as much other work."""
+        slowdown = _COLD_CODE_SLOWDOWN if self.hardware.device == "cpu" else 1
+        return num_kernels * self.hardware.kernel_seconds * slowdown
 
     def _device_seconds(self, work: Work) -> float:
         hardware = self.hardware

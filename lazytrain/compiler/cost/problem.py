@@ -199,7 +199,7 @@ class Problem:
         cost = group.update_cost.get(self.options.device if tier == "device" else "cpu", 1.0)
         hardware, share = self.prices.hardware, numel * group.num_shards / group.numel
         python = share * python_time.update(group, on_gpu := tier == "device" and self.options.device == "cuda")
-        times = numel * cost / hardware.update_rate(tier), python * hardware.kernel_seconds
+        times = numel * cost / hardware.update_rate(tier), self.prices.python_seconds(python)
         return max(times) if on_gpu else sum(times)
 
     def sums(self, index: int) -> list[Exchange]:
@@ -216,10 +216,11 @@ class Problem:
         return self.prices.exchange_seconds(exchange.axes, exchange.sent_bytes)
 
     def norm_seconds(self, group: Group) -> float:
-        # A CPU first copies 16 bits to fp32, which it writes and reads again.
-        is_widened = self.options.device == "cpu" and "16" in (group.gradient_dtype or "")
-        traffic = self.prices.traffic_seconds(group.moved_bytes("gradients") * (5 if is_widened else 1))
-        return traffic + python_time.norm(group) * self.prices.hardware.kernel_seconds
+        nbytes, hardware = group.moved_bytes("gradients"), self.prices.hardware
+        if hardware.device == "cpu":
+            # It copies 16 bits to fp32, which it writes and reads again. It sums fp32 on one core.
+            nbytes *= 5 if "16" in (group.gradient_dtype or "") else hardware.num_threads
+        return self.prices.traffic_seconds(nbytes) + self.prices.python_seconds(python_time.norm(group))
 
     @property
     def staged(self) -> bool:
