@@ -23,6 +23,7 @@ from lazytrain.compiler.cost.model import Prices
 from lazytrain.compiler.cost.problem import Problem
 from lazytrain.compiler.trace.fallbacks import thread_setup
 from lazytrain.compiler.trace.measurements import Call, Work
+from lazytrain.compiler.trace.rollback import torch_settings_kept
 from lazytrain.compiler.trace.timing import Stopwatch, TimingTracer
 from lazytrain.compiler.trace.tracer import Subject
 from lazytrain.compiler.trace.values import CPU
@@ -60,18 +61,24 @@ def with_block_times(plan: Plan, problem: Problem, subject: Subject, batch: Batc
     if plan.options.device != "cpu" or not is_this_machine(plan.hardware):
         return plan
     prices, kinds = problem.prices, _kinds_to_time(problem, subject)
-    if not kinds or _room_bytes(plan) < _needed_bytes(problem, max(kinds)):
+    if not kinds:
         return plan
-    calls = problem.graph.calls
-    identity = (plan.hardware.name, torch.__version__, prices.precision, prices.is_threaded)
-    key = repr((identity, [(first, _kind(calls[first], subject)) for first in kinds]))
+    calls, mkldnn = problem.graph.calls, torch.backends.mkldnn
+    identity = (plan.hardware.name, torch.__version__, prices.precision, plan.autocast, prices.is_threaded)
+    settings = mkldnn.enabled, mkldnn.matmul.fp32_precision, torch.get_deterministic_debug_mode()  # type: ignore[attr-defined]
+    key = repr((identity, settings, [(first, _kind(calls[first], subject)) for first in kinds]))
     path = cache_folder() / "blocks" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     try:
         times = _CACHED.validate_json(path.read_bytes())
     except (OSError, ValidationError):
-        with closing(Pool(_room_bytes(plan) - _MATMUL_BYTES)) as pool, pool.used():  # as in a run, pages are reused
-            times = _measure(problem, subject, batch, kinds)
-        free_matmul_buffers()
+        if (room := _room_bytes(plan) - _MATMUL_BYTES) < _needed_bytes(problem, max(kinds)):
+            return plan
+        try:
+            with _inside(room), torch_settings_kept():
+                times = _measure(problem, subject, batch, kinds)
+        except Exception as error:  # imitated blocks hand on noise, which a model may refuse
+            _log.debug("The blocks could not be timed: %r", error)
+            return plan
         with suppress(LazyTrainError), replacing(path) as file:
             file.write(_CACHED.dump_json(times))
     return _retimed(plan, prices, {layer: times[first] for first in times for layer in kinds[first]})
@@ -81,7 +88,8 @@ def _kind(call: Call, subject: Subject) -> Hashable:
     """A key that is equal for calls that take equally long."""
     weights = [subject.weights[index] for index in call.weights]
     described = tuple((weight.shape, weight.stored_numel, weight.original.requires_grad) for weight in weights)
-    return call.module_type, described, call.forward.work.flops, call.replay.get("recompute"), call.num_saved
+    flops = call.forward.work.flops, call.backward.work.flops
+    return call.module_type, described, flops, call.replay.get("recompute"), call.num_saved
 
 
 def _kinds_to_time(problem: Problem, subject: Subject) -> dict[int, list[int]]:
@@ -107,14 +115,27 @@ def _room_bytes(plan: Plan) -> int:
 
 
 def _needed_bytes(problem: Problem, last: int) -> int:
-    """The most that timing takes: a layer's tensors, with its weights and their gradients."""
+    """The least that timing takes: a layer's tensors, with its weights and their gradients."""
 
     def nbytes(position: int) -> int:
         call, groups = problem.graph.calls[position], problem.layers[position].layer.groups
         weights = sum(problem.groups[index].nbytes("weights") for index in groups)
         return weights * (2 if call.forward.work.flops else 1) + max(call.forward.peak_bytes, call.backward.peak_bytes)
 
-    return max(map(nbytes, range(last + 1))) + _MATMUL_BYTES
+    return max(map(nbytes, range(last + 1)))
+
+
+@contextmanager
+def _inside(nbytes: int) -> Iterator[None]:
+    """Reuse pages as a run does, and raise `torch.OutOfMemoryError` for a tensor that would pass `nbytes`."""
+    with closing(Pool(nbytes)) as pool, pool.used():
+        pool.limit(nbytes, 0)
+        pool.count_this_thread(True)
+        try:
+            yield
+        finally:
+            pool.count_this_thread(False)
+            free_matmul_buffers()
 
 
 class _AllTimed(BaseException):
@@ -135,21 +156,21 @@ def _measure(problem: Problem, subject: Subject, batch: Batch, kinds: Mapping[in
 
     def measure(call: Call, stopwatch: Stopwatch) -> None:
         first = firsts[call.path, call.call]
-        times[first] = _against_matmuls(stopwatch, _SECONDS * seconds[first] / sum(seconds.values()))
+        try:
+            times[first] = _against_matmuls(stopwatch, _SECONDS * seconds[first] / sum(seconds.values()))
+        except torch.OutOfMemoryError as error:  # after which the tracer would go on to the next block
+            raise MemoryError from error
 
     heads = {call.path: graph.loss_chunk_rows or 0 for call in graph.calls if call.has_lazy_head}
     with subject.attached():
         tracer = TimingTracer(subject, subject.layers(graph.opened), heads, CPU, is_wanted, measure)
-        try:
-            with (
-                thread_setup(subject, tracer.values),
-                _other_threads(problem.prices.is_threaded),
-                tracer.prepared(batch) as stand_in,
-                suppress(_AllTimed),
-            ):
-                tracer.forward(stand_in)
-        except Exception as error:  # imitated blocks hand on noise, which a model may refuse
-            _log.debug("Some blocks could not be timed: %r", error)
+        with (
+            thread_setup(subject, tracer.values),
+            _other_threads(problem.prices.is_threaded),
+            tracer.prepared(batch) as stand_in,
+            suppress(_AllTimed),
+        ):
+            tracer.forward(stand_in)
     return times
 
 

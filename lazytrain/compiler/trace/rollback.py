@@ -12,13 +12,14 @@ import sysconfig
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 from weakref import ReferenceType, WeakSet
 
 import numpy
+import torch
 from torch import Tensor, nn
 
 from lazytrain.hooks.randomness import GENERATORS, rewinder
@@ -34,6 +35,30 @@ _ATOMS = frozenset({int, float, str, bool, type(None)})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _LRU_CACHE = type(functools.cache(len))
+
+
+@contextmanager
+def torch_settings_kept() -> Iterator[None]:
+    """Put back torch's global settings, which a forward that is cut short may have changed and not reset."""
+    settings: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (torch.get_num_threads, torch.set_num_threads),
+        (lambda: torch.backends.mkldnn.enabled, partial(setattr, torch.backends.mkldnn, "enabled")),
+        (lambda: torch.backends.cudnn.enabled, partial(setattr, torch.backends.cudnn, "enabled")),
+    ]
+    before = []
+    for get, put in settings:
+        with suppress(RuntimeError):  # the precision cannot be read once it was set for one back end alone
+            before.append((get, put, get()))
+    try:
+        yield
+    finally:
+        for get, put, value in before:
+            with suppress(RuntimeError):
+                if get() != value:
+                    put(value)
 
 
 class ProgramState:

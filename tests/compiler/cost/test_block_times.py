@@ -52,7 +52,7 @@ def small_blocks_are_timed(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(block_times, "_LEAST_FLOPS", 0)
     monkeypatch.setattr(block_times, "_SECONDS", 0)
-    monkeypatch.setattr(block_times, "_MATMUL_BYTES", 0)
+    monkeypatch.setattr(block_times, "_room_bytes", lambda _: 1 << 28)
     monkeypatch.setattr(block_times, "time", Clock)
     monkeypatch.setattr("lazytrain.compiler.trace.timing.time", Clock)
 
@@ -110,3 +110,33 @@ def test_no_trace_outlives_compile():
     model = weakref.ref(model)  # which every trace refers to
     gc.collect()
     assert model() is None
+
+
+def test_a_forward_that_is_cut_short_leaves_torchs_settings_as_they_were():
+    class Careless(Model):
+        def forward(self, inputs):
+            torch.set_float32_matmul_precision("medium")
+            torch.backends.mkldnn.enabled = False
+            loss = super().forward(inputs)
+            torch.set_float32_matmul_precision("highest")
+            torch.backends.mkldnn.enabled = True
+            return loss
+
+    assert min(forward_seconds(planned(model=Careless()))) > PAUSE
+    assert (torch.get_float32_matmul_precision(), torch.backends.mkldnn.enabled) == ("highest", True)
+
+
+def test_each_type_of_autocast_is_timed_on_its_own(tmp_path):
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            planned()
+    assert len(list(tmp_path.glob("lazytrain/blocks/*.json"))) == 2
+
+
+def test_timing_stops_at_the_budget_and_is_tried_again_later(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            block_times, "_room_bytes", lambda _: 22 << 20
+        )  # which leaves less than one of the profile's matrices
+        assert forward_seconds(planned()) == forward_seconds(planned("another CPU"))
+    assert min(forward_seconds(planned())) > PAUSE
