@@ -36,6 +36,7 @@ METHODS = {
     "all weights": "",
     "all weights, 8-bit AdamW": "--optimizer adamw8bit --precision bf16-lean",
     "LoRA": "--lora-rank 16",
+    "LoRA with dropout": "--lora-rank 16 --lora-dropout 0.05",
     "QLoRA": "--lora-rank 16 --quantize nf4",
 }
 
@@ -63,10 +64,12 @@ ROWS = (
     Row("Qwen/Qwen3-8B", "QLoRA", "rtx3060", 32),
     Row("Qwen/Qwen3-8B", "QLoRA", "t4", 32),
     Row("Qwen/Qwen3-8B", "LoRA", "rtx4090", 64),
+    Row("Qwen/Qwen3-8B", "LoRA with dropout", "rtx4090", 64, 128),
     Row("Qwen/Qwen3-8B", "all weights, 8-bit AdamW", "rtx4090", 64, 32),
     Row("Qwen/Qwen3-8B", "all weights", "rtx4090", 160, 32),
     Row("Qwen/Qwen3-32B", "QLoRA", "rtx4090", 64),
     Row("Qwen/Qwen3-30B-A3B", "QLoRA", "rtx4090", 64),
+    Row("Qwen/Qwen3-30B-A3B", "QLoRA", "rtx4090", 64, 128),
     Row("Qwen/Qwen3-14B", "all weights", "a100-80gb", 256, 32),
     Row("meta-llama/Llama-3.3-70B-Instruct", "QLoRA", "h100", 128),
 )
