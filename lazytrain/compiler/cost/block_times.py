@@ -215,7 +215,8 @@ def _retimed(plan: Plan, prices: Prices, times: Mapping[int, tuple[_Measured, _M
         if op.layer is None or op.layer not in times:
             return op
         if isinstance(op, Recompute) and (modelled := prices.seconds((forward := times[op.layer][0]).work)):
-            return op.model_copy(update={"seconds": op.seconds * forward.matmuls * unit / modelled})
+            share = min(op.seconds / modelled, 1.0)  # of the forward; any more is the run's own
+            return op.model_copy(update={"seconds": op.seconds + share * (forward.matmuls * unit - modelled)})
         if isinstance(op, Compute) and op.action in ("forward", "backward"):
             return op.model_copy(update={"seconds": mended(op.seconds, op.layer, backward=op.action == "backward")})
         return op

@@ -10,6 +10,7 @@ import lazytrain
 from lazytrain.compiler.cost import block_times
 from lazytrain.compiler.cost.hardware import device_name
 from lazytrain.ir import codec
+from tests.support import quantised
 from tests.support.plans import hardware, ops_of
 
 PAUSE = 0.03
@@ -57,10 +58,10 @@ def small_blocks_are_timed(monkeypatch, tmp_path):
     monkeypatch.setattr("lazytrain.compiler.trace.timing.time", Clock)
 
 
-def planned(name=None, model=None):
+def planned(name=None, model=None, **options):
     profile = hardware("cpu").model_copy(update={"name": name or device_name("cpu")})
     batch = {"inputs": torch.ones(512, 64)}
-    return lazytrain.compile(model or Model(), batch, device="cpu", hardware=profile, device_memory="1GiB")
+    return lazytrain.compile(model or Model(), batch, device="cpu", hardware=profile, device_memory="1GiB", **options)
 
 
 def forward_seconds(plan):
@@ -135,8 +136,26 @@ def test_each_type_of_autocast_is_timed_on_its_own(tmp_path):
 
 def test_timing_stops_at_the_budget_and_is_tried_again_later(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            block_times, "_room_bytes", lambda _: 22 << 20
-        )  # which leaves less than one of the profile's matrices
+        # This leaves less than one of the profile's matrices.
+        patch.setattr(block_times, "_room_bytes", lambda _: 22 << 20)
         assert forward_seconds(planned()) == forward_seconds(planned("another CPU"))
     assert min(forward_seconds(planned())) > PAUSE
+
+
+def test_a_recompute_takes_about_as_long_as_the_timed_forward():
+    plan = planned(activations="recompute")
+    seconds = [op.seconds for op in ops_of(plan) if op.kind == "recompute"]
+    assert len(seconds) == 4
+    assert seconds == pytest.approx(forward_seconds(plan), rel=0.02)
+
+
+def test_quantised_blocks_are_timed(tmp_path):
+    quantised.built("llama").save_pretrained(tmp_path / "model")
+    model = quantised.adapted(lazytrain.load(tmp_path / "model", quantize="nf4"))
+    profile = hardware("cpu").model_copy(update={"name": device_name("cpu")})
+    plan = lazytrain.compile(model, quantised.batches()[0], hardware=profile, device_memory="1GiB")
+    seconds = [layer.forward_seconds for layer in plan.layers if layer.module_type == "LlamaDecoderLayer"]
+    assert seconds == pytest.approx([2 * block_times.kernels.reference_seconds(profile)] * len(seconds), rel=0.2)
+    (path,) = tmp_path.glob("lazytrain/blocks/*.json")
+    timed = block_times._CACHED.validate_json(path.read_bytes())
+    assert max(forward.work.unpacking_bytes for forward, _ in timed.values()) > 0  # or unpacking is priced twice
